@@ -1,6 +1,7 @@
 """The `shrink` command. TensorFlow is loaded only once the arguments have been checked."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import signal
@@ -117,7 +118,7 @@ def rewrite(
     options, folder = _checked(budget, given), out or outputs.default_folder(model)
     inputs = (model, options.data, options.validation_data, options.weights)
     outputs.check_folder(folder, inputs, force=force)
-    with outputs.staged(folder) as stage, _working() as (commands, say):
+    with outputs.staged(folder, force=force) as stage, _working() as (commands, say):
         report = commands.rewrite_into(stage, model, budget, options, say)
         written = ", ".join(sorted(file.name for file in stage.iterdir()))
     _show(report.to_dict() if as_json else f"{report}\n\nWrote {written} to {folder}")
@@ -151,15 +152,12 @@ def export(
 ) -> None:
     """Write MODEL as an ONNX file that has been run and compared with Keras."""
     options, path = _checked(None, given), out or outputs.default_folder(model).with_suffix(".onnx")
-    if path.resolve() in (
-        Path(file).resolve() for file in (model, options.data, options.weights) if file
-    ):
-        raise InputError(f"The result would replace {path}. Choose another --out.")
-    if path.exists() and not force:
-        raise InputError(f"{path} exists. Pass --force to replace it, or choose another --out.")
-    with _working() as (commands, say):
+    path = path.expanduser()
+    outputs.check_file(path, (model, options.data, options.weights), force=force)
+    with outputs.staged_file(path, force=force) as (file, _), _working() as (commands, say):
         say("Exporting ONNX")
-        report = commands.export(model, path, precision, options)
+        report = commands.export(model, file, precision, options)
+    report = dataclasses.replace(report, path=str(path))
     _show(report.to_dict() if as_json else str(report))
 
 

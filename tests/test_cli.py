@@ -78,8 +78,22 @@ def test_an_inference_budget_is_measured_in_onnxruntime(model, tmp_path):
 
 
 def test_export_writes_one_file(model, tmp_path):
-    assert shrink_json("export", f"{NAME}.h5", cwd=tmp_path)["error"] < 1e-5
+    report = shrink_json("export", f"{NAME}.h5", cwd=tmp_path)
+    assert report["error"] < 1e-5 and report["path"] == f"{NAME}.onnx"
     assert {file.name for file in tmp_path.iterdir()} == {f"{NAME}.h5", f"{NAME}.onnx"}
+
+
+def test_an_export_leaves_a_file_that_appeared_while_it_ran(model, tmp_path):
+    arguments = [*COMMAND, "export", f"{NAME}.h5", "--out", "m.onnx"]
+    with subprocess.Popen(arguments, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as command:
+        assert any("Exporting" in line for line in command.stderr)
+        (tmp_path / "m.onnx").write_text("theirs")
+        assert "m.onnx-2/m.onnx" in command.stderr.read()
+    assert command.returncode == 2 and (tmp_path / "m.onnx").read_text() == "theirs"
+    kept = onnxruntime.InferenceSession(
+        tmp_path / "m.onnx-2/m.onnx", None, ["CPUExecutionProvider"]
+    )
+    assert kept.get_outputs()[0].shape == ["batch", 3]
 
 
 def test_a_builder_too_large_to_construct_is_estimated(tmp_path, monkeypatch):

@@ -10,14 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
-from shrink.errors import ExportError, InputError
+from shrink.errors import ExportError
 from shrink.export import loops, session
-from shrink.export.network import Network, data_path, value_info
+from shrink.export.network import Network, value_info
 from shrink.export.reference import Reference, reference_for
 from shrink.export.schedule import Stretch
 from shrink.export.source import Source
 from shrink.export.strips import opened
 from shrink.export.trace import trace
+from shrink.outputs import staged_file
 from shrink.runtime import internals
 from shrink.worker import NO_GPU, WorkerError, run_in_worker
 
@@ -33,22 +34,8 @@ class Stage:
 def staging(path: str | os.PathLike[str]) -> Iterator[Stage]:
     """A private folder, whose `file` takes the place of `path` if all goes well."""
     target = Path(path).expanduser()
-    if target.is_dir():
-        raise InputError(f"{target} is a folder. Name a file, such as {target / 'model.onnx'}.")
-    try:
-        with tempfile.TemporaryDirectory(prefix=".shrink-", dir=target.parent) as name:
-            folder = Path(name).absolute()
-            stage = Stage(folder, folder / "out" / target.name, target)
-            stage.file.parent.mkdir()
-            yield stage
-            if data_path(stage.file).exists():
-                target.unlink(missing_ok=True)  # an older graph must never meet newer weights
-                data_path(stage.file).replace(data_path(target))
-            stage.file.replace(target)
-    except OSError as error:
-        raise InputError(
-            f"Cannot write {target}: {error.strerror}. Name a file in a writable folder with room."
-        ) from error
+    with staged_file(target, force=True) as (file, folder):
+        yield Stage(folder, file, target)
 
 
 @dataclass(frozen=True)
