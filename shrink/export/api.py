@@ -16,6 +16,7 @@ from shrink.export.network import INLINE_LIMIT, data_path, file_size
 from shrink.export.precision import Narrowed, Narrower
 from shrink.export.report import ExportReport
 from shrink.export.source import source_of
+from shrink.read.user_code import CustomObjects, read_custom_objects
 from shrink.runtime.model import report_in
 
 __all__ = ["PRECISIONS", "ExportReport", "export_onnx"]
@@ -33,7 +34,7 @@ def export_onnx(
     data: Any = None,
     input_shape: Any = None,
     max_quality_loss: float = 0.01,
-    custom_objects: Mapping[str, Any] | None = None,
+    custom_objects: CustomObjects = None,
     quantization_ranges: Mapping[str, tuple[float, float]] | None = None,
     measure: bool = True,
 ) -> ExportReport:
@@ -43,6 +44,7 @@ def export_onnx(
     and the peak, but not the comparison with Keras. `precision` is float32 by default; without
     one, a model that was rewritten for inference is exported within its budget.
     """
+    custom_objects = read_custom_objects(custom_objects)
     planned = report_in(model)
     if precision is None and planned.get("mode") == "infer":
         return fit_inference(

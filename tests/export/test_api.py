@@ -11,6 +11,7 @@ from shrink.errors import ExportError, InputError
 from shrink.export import build, native, network, optimize, reference
 from shrink.export.api import export_onnx
 from shrink.read.model import open_model
+from shrink.read.user_code import read_custom_objects
 
 REAL = Path(__file__).parents[3] / "shared" / "real-models"
 
@@ -73,6 +74,15 @@ class TestInProcess:
         assert "Cast" not in file.operators
         file.assert_matches(model, np.ones((2, 6), "float32"), tolerance=0.03)
 
+    @pytest.mark.parametrize("form", [str, Path, read_custom_objects])
+    def test_custom_objects_are_a_path_or_a_dict(self, stack, file, tmp_path, form):
+        objects = tmp_path / "objects.py"
+        objects.write_text("def double(x):\n    return 2 * x\n")
+        hidden = layers.Dense(8, read_custom_objects(objects)["double"], dtype="mixed_bfloat16")
+        model = stack((6,), hidden, layers.Dense(2))
+        export_onnx(model, file.path, custom_objects=form(objects), measure=False)
+        file.assert_matches(model, np.ones((2, 6), "float32"), tolerance=0.03)
+
     def test_an_operation_without_a_counterpart_names_its_layer(self, stack, file):
         odd = layers.Lambda(lambda x: tf.math.digamma(x), name="odd")
         file.path.write_text("older")
@@ -121,6 +131,8 @@ class TestInProcess:
         ("model.onnx", {"precision": "int4"}, "precision"),
         ("model.onnx", {"max_quality_loss": 5}, "fraction"),
         ("model.onnx", {"data": np.zeros((4, 9))}, "shape"),
+        ("model.onnx", {"custom_objects": "absent.py"}, "absent.py"),
+        ("model.onnx", {"custom_objects": [len]}, "a dict or the path"),
         ("missing/model.onnx", {}, "Cannot write"),
         (".", {}, "is a folder"),
     ],
