@@ -13,6 +13,7 @@ from shrink.graph.workload import Workload
 from shrink.lossy import scoring, training
 from shrink.lossy.probe import elements
 from shrink.read.data import Data
+from shrink.runtime import internals
 
 _EPOCHS = 8
 _FEWEST_STEPS, _MOST_STEPS = 100, 600
@@ -96,15 +97,14 @@ def _annealed(optimizer: keras.Optimizer, share: float, steps: int) -> keras.Opt
     rate = keras.optimizers.schedules.CosineDecay(
         0.0, steps - warmup, warmup_target=share * _highest_rate(optimizer), warmup_steps=warmup
     )
-    return type(optimizer).from_config({**optimizer.get_config(), "learning_rate": rate})
+    annealed = internals.copy_optimizer_settings(optimizer)
+    annealed.learning_rate = rate
+    return annealed
 
 
 def _highest_rate(optimizer: keras.Optimizer) -> float:
-    rate = optimizer.get_config()["learning_rate"]
-    if not isinstance(rate, dict):
-        return float(rate)
-    try:
-        schedule = keras.optimizers.schedules.deserialize(rate)
-    except (TypeError, ValueError):  # the user's own, unregistered
+    schedule = internals.learning_rate_setting(optimizer)
+    if not isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule):
         return float(optimizer.learning_rate)
-    return max(float(schedule(step)) for step in (0, 10, 100, 1000, 10_000))
+    steps = (tf.constant(n, optimizer.iterations.dtype) for n in (0, 10, 100, 1000, 10_000))
+    return max(filter(math.isfinite, (float(schedule(step)) for step in steps)), default=0.0)

@@ -6,12 +6,14 @@ import pytest
 from keras import layers
 
 from shrink.graph import edit
+from shrink.graph.assemble import assemble
 from shrink.lossy import recovery
 from shrink.lossy.gate import hold_out, judge
 from shrink.passes.float16 import Float16
 from shrink.passes.low_rank import LowRank
 from shrink.planner.rewrites import Rewrite
 from shrink.read.data import read_data
+from shrink.runtime import internals
 from tests.lossy.support import applied, noise, workload
 
 LOSS = "sparse_categorical_crossentropy"
@@ -78,6 +80,35 @@ def test_recovery_repairs_a_plan_and_leaves_the_original_as_it_was(trained):
         np.testing.assert_array_equal(variable, value)
     assert len(trained.model.trainable_weights) == 6
     assert all(layer.trainable for layer in small.model.layers)
+
+
+class Warmup(keras.optimizers.schedules.LearningRateSchedule):
+    """Starts at zero, and has no config."""
+
+    def __call__(self, step):
+        return 0.01 * keras.ops.minimum(keras.ops.cast(step, "float32") / 100, 1.0)
+
+
+@pytest.mark.parametrize("rate", [Warmup(), lambda: 0.01], ids=["schedule", "function"])
+def test_recovery_takes_a_learning_rate_that_has_no_config(trained, rate):
+    task = replace(trained, optimizer=keras.optimizers.AdamW(rate, beta_1=0.8))
+    task.optimizer.exclude_from_weight_decay(var_names=["bias"])
+    small, used = factored(task, 12), []
+
+    def recording(workload):
+        if workload.optimizer is not task.optimizer:
+            used.append(workload.optimizer)
+        return assemble(workload)
+
+    before, data = accuracy(small), read_data((X, Y), task.model, loss=LOSS)
+    judge(task, small, recording, train=data, held_out=data, max_quality_loss=0.02)
+    assert accuracy(small) > before
+    rates = [float(internals.learning_rate_setting(used[0])(step)) for step in range(20)]
+    assert max(rates) == pytest.approx(0.01) and used[0].beta_1 == 0.8
+    dense = task.model.layers[0]
+    used[0].build(dense.weights)
+    assert [internals.decays(used[0], weight) for weight in dense.weights] == [True, False]
+    assert internals.learning_rate_setting(task.optimizer) is rate
 
 
 def test_recovery_that_makes_things_worse_is_undone(trained, monkeypatch):
