@@ -55,7 +55,8 @@ class Float16(ModelPass):
         if not names:
             return Declined("no layer can go from float32 to 16 bits: outputs and softmax must not")
         dtypes = ["float16", "bfloat16"] if _has_bfloat16(workload) else ["float16"]
-        return Ladder([self._rewrite(names, dtype) for dtype in dtypes], descending=False)
+        rungs = [self._rewrite(names, dtype) for dtype in dtypes]
+        return Ladder(rungs, descending=False, fallbacks=True)
 
     def apply(self, workload: Workload, rewrite: Rewrite, *, values: bool) -> Workload:
         dtype = rewrite.settings["dtype"]

@@ -154,5 +154,5 @@ class Planner:
     def _harshest(self, stack: Stack, names: Sequence[str]) -> Stack:
         for name in names:
             if ladder := self._bench.ladder(stack, name):
-                stack = (*stack, ladder.rungs[-1])
+                stack = (*stack, ladder.rungs[0 if ladder.fallbacks else -1])
         return stack

@@ -26,6 +26,8 @@ class Ladder:
     rungs: Sequence[Rewrite]
     # True where each rung needs less memory than the one before, so the planner may bisect.
     descending: bool = True
+    # True where the later rungs save no more than the first, and serve only once it is refused.
+    fallbacks: bool = False
 
 
 @dataclass(frozen=True)

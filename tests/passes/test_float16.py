@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -5,7 +7,11 @@ from keras import layers
 
 from shrink.graph import edit
 from shrink.graph.strip import strip
+from shrink.options import Options
+from shrink.passes import float16
 from shrink.passes.float16 import Float16
+from shrink.pipeline.bench import Bench
+from shrink.planner.ladder import Planner
 from tests.lossy.support import applied, error, noise, reloaded, workload
 
 
@@ -108,6 +114,19 @@ def test_bfloat16_is_not_offered_without_a_card_and_needs_no_loss_scaling():
     (rewrite,) = Float16().propose(workload(model)).rungs
     after = applied(Float16(), workload(model), Float16()._rewrite(rewrite.layers, "bfloat16"))
     assert after.model.layers[0].compute_dtype == "bfloat16" and not after.loss_scaling
+
+
+def test_on_a_card_with_bfloat16_float16_is_planned_until_it_is_refused(monkeypatch):
+    monkeypatch.setattr(float16, "_has_bfloat16", lambda workload: True)
+    hidden = [layers.Dense(64, "tanh") for _ in range(4)]
+    model = keras.Sequential([keras.Input((4,)), *hidden, layers.Dense(1)])
+    task = replace(workload(model, batch_size=4096, jit_compile=False), device="gpu")
+    task = replace(task, target_specs=(((1,), "float32"),))
+    bench = Bench(task, Options(passes="float16"), lambda message: None)
+    for dtype in ("float16", "bfloat16"):
+        (rewrite,) = Planner(bench, bench.before.peak_bytes - 1, "approximate", 3).choose().stack
+        assert rewrite.settings["dtype"] == dtype
+        bench.rejected.append(rewrite)
 
 
 def test_layers_that_add_a_loss_stay_float32():

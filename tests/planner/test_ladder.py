@@ -61,6 +61,23 @@ def test_the_smallest_plan_is_where_fitting_ends(allow):
     assert Planner(Numbers(), least - 1, allow, 3).choose() is None
 
 
+@pytest.mark.parametrize("limit", [300, 25])
+def test_of_alternatives_that_save_alike_the_first_is_taken_until_it_is_refused(limit):
+    kinds = ["preferred", "fallback"]
+
+    class Alternatives(Numbers):
+        def ladder(self, stack, name):
+            if name != "half":
+                return super().ladder(stack, name)
+            rungs = [Rewrite(name, "approximate", (), kind, {"share": 0.5}) for kind in kinds]
+            return Ladder(rungs, descending=False, fallbacks=True)
+
+    planner = Planner(Alternatives(), limit, "structural", 3)
+    assert planner.choose().stack[-1].summary == "preferred"
+    kinds.remove("preferred")
+    assert planner.choose().stack[-1].summary == "fallback"
+
+
 @pytest.mark.parametrize("bias", [0.6, 1, 1.7])
 def test_the_search_corrects_wrong_predictions_with_few_estimates(bias):
     candidates = [Candidate(Schedule(), False, 1000, 1)]
