@@ -123,7 +123,7 @@ class _Training:
         exact = least = bench.schedule((), False, enough).trial.peak_bytes
         if exact > enough:
             least = Planner(bench, 0, "structural", 1).smallest(enough).trial.peak_bytes
-        return bench.before.peak_bytes, exact, least
+        return bench.demand(bench.before), exact, least
 
 
 class _Inference:
