@@ -15,7 +15,7 @@ import tensorflow as tf
 from shrink.errors import ExportError, first_line
 from shrink.export.network import IR_VERSION, OPSET, Network, nodes, rename
 from shrink.export.optimize import optimize
-from shrink.export.stand_in import TOKEN
+from shrink.export.stand_in import TOKEN, TOKENIZER
 
 LAYER_SCOPE = "layer.{}"
 _LAYER_SCOPE = re.compile(r"layer\.(\d+)")
@@ -90,7 +90,11 @@ def _to_onnx(traced: Traced) -> onnx.ModelProto:
     graph = optimizer.optimize_graph(graph, catch_errors=False, optimizers=chosen)
     model: onnx.ModelProto = graph.make_model("")
     for node in nodes(model.graph):  # tf2onnx copies what it does not know
-        if not onnx.defs.has(node.op_type, node.domain):
+        if f"{node.domain}.{node.op_type}" == TOKENIZER:
+            # Not by `extra_opset`, with which tf2onnx writes more of onnxruntime's own operators.
+            if all(entry.domain != node.domain for entry in model.opset_import):
+                model.opset_import.append(onnx.helper.make_opsetid(node.domain, 1))
+        elif not onnx.defs.has(node.op_type, node.domain):
             raise _unconvertible(traced.layer_of(node.name), f"ONNX has no {node.op_type}")
     return model
 

@@ -82,6 +82,8 @@ def footprint(workload: Workload) -> Footprint:
             for step, node in enumerate(graph.nodes):
                 with tf.name_scope(f"step.{step}"):
                     node.run(values, training=False)
+                    if any(graph.tensors[slot].dtype == "string" for slot in node.inputs):
+                        values.update(_sized(node.name, node.outputs, values, inputs[0].shape[0]))
         seen.update({n: tuple(t.shape) for n, t in values.items() if isinstance(t, tf.Tensor)})
         return [values[slot] for slot in graph.outputs]
 
@@ -90,6 +92,8 @@ def footprint(workload: Workload) -> Footprint:
     try:
         with without_cudnn(model):
             function = tf.function(run, autograph=False).get_concrete_function(specs)
+    except InputError:
+        raise
     except (ValueError, TypeError) as error:
         raise InputError(
             f"The model does not run on samples of shape {list(shapes)}: {first_line(error)}"
@@ -98,6 +102,21 @@ def footprint(workload: Workload) -> Footprint:
     if workload.device == "cpu":
         _pad_channels(found)
     return found
+
+
+def _sized(name: str, slots: tuple[int, ...], values: dict[int, Any], rows: int) -> dict[int, Any]:
+    """What a layer makes of text, with the batch size that splitting the text hides."""
+    sized = {}
+    for slot in slots:
+        tensor = values[slot]
+        if isinstance(tensor, tf.Tensor) and tensor.shape.rank and tensor.shape[0] is None:
+            tensor = sized[slot] = tf.ensure_shape(tensor, [rows, *tensor.shape[1:]])
+        if not tensor.shape[1:].is_fully_defined():
+            raise InputError(
+                f"The memory after {name!r} grows with the longest text, so no budget holds. "
+                "Give the layer an output_sequence_length."
+            )
+    return sized
 
 
 def _pad_channels(found: Footprint) -> None:

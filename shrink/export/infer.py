@@ -109,8 +109,10 @@ def fit_inference(
     room = budget - held_back
     with staging(path) as stage:
         source = source_of(model, input_shapes, data, custom_objects)
-        stock = source.signature.model
-        workload = inference_workload(stock, batch_size, source.shapes, device, source.data)
+        stock, shapes = source.signature.model, (source.whole or source).shapes
+        workload = inference_workload(stock, batch_size, shapes, device, source.data)
+        if source.whole:  # these two trace the Keras model from its own inputs
+            skipped |= dict.fromkeys(("tile", "low-rank"), "the file starts after the text is read")
         choices = Choices(workload, PASSES.keys() - skipped.keys())
         attempt = Attempt(source, stage, budget, max_quality_loss, quantization_ranges, validate)
         failures: dict[str, str] = {}

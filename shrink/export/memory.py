@@ -164,6 +164,9 @@ def _why_not_split(workload: Workload, found: Footprint) -> str | None:
     if workload.batch_size == 1:
         return "the batch is a single sample"
     for node in found.graph.nodes:
+        # Its rows are apart, since `footprint` refuses one that pads to the batch's longest text.
+        if type(node.operation) is keras.layers.TextVectorization:
+            continue
         if not traits_of(node, found.graph, training=False).independent:
             return f"{node.name!r} may mix the samples of a batch"
     return None

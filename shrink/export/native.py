@@ -6,7 +6,7 @@ Weights are rearranged by ordinary operations, which are folded later.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from shrink.export import recurrent
+from shrink.export import lookup, recurrent, text
 from shrink.export.stand_in import operator
 
 _RESIZING = {
@@ -28,7 +28,11 @@ def replacements(layer: keras.Layer) -> dict[str, Any]:
     if isinstance(layer, layers.RNN):
         return {"inner_loop": loop} if (loop := recurrent.inner_loop(layer)) else {}
     if isinstance(layer, layers.IntegerLookup | layers.StringLookup):
-        return {"lookup_table": _Table(layer.lookup_table)}
+        if lookup.is_stock(layer) and not lookup.obstacle(layer):
+            return {"call": functools.partial(lookup.call, layer)}
+        return {} if lookup.takes_text(layer) else {"lookup_table": lookup.Table.of(layer)}
+    if isinstance(layer, layers.TextVectorization) and not text.obstacle(layer):
+        return {"call": functools.partial(text.call, layer)}
     kind: Any = type(layer)
     if kind in _CALLS:
         return {"call": _or_else(_CALLS[kind], layer, layer.call)}
@@ -184,39 +188,6 @@ def _layer_norm(layer: Any, inputs: Any) -> Any:
 
 def _prelu(layer: Any, inputs: Any) -> Any:
     return operator("PRelu", [inputs, layer.alpha], [inputs.shape])[0]
-
-
-class _Table:
-    """Stands for a lookup layer's hash table."""
-
-    def __init__(self, table: Any) -> None:
-        self.table = table
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.table, name)
-
-    def lookup(self, keys: Any) -> Any:
-        with tf.init_scope():
-            known, values = self.table.export()
-            # Whatever is none of the keys gives the default.
-            stranger = b"".join(known.numpy()) + b"?" if known.dtype == tf.string else -(2**62)
-            default = self.table.lookup(tf.constant([stranger], known.dtype))
-            attributes = {
-                f"keys_{_kind(known)}s": _listed(known),
-                f"values_{_kind(values)}s": _listed(values),
-                f"default_{_kind(values)}": _listed(default)[0],
-            }
-        return operator(
-            "ai.onnx.ml.LabelEncoder", [keys], [keys.shape], values.dtype, **attributes
-        )[0]
-
-
-def _kind(tensor: Any) -> str:
-    return "string" if tensor.dtype == tf.string else "int64"
-
-
-def _listed(tensor: Any) -> Sequence[Any]:
-    return [v.decode() if isinstance(v, bytes) else v for v in tensor.numpy().tolist()]
 
 
 _CALLS: dict[type, Callable[..., Any]] = {

@@ -165,10 +165,21 @@ def _largest_tensor(function: Any) -> int:
     return largest
 
 
+def as_text(array: np.ndarray) -> np.ndarray:
+    """Strings as onnxruntime takes and gives them. It would read b"a" as the text "b'a'"."""
+    items = [x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in array.flat]
+    return np.array(items, object).reshape(array.shape)
+
+
+def _on_host(tensor: Any) -> np.ndarray:
+    array = np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
+    return as_text(array) if tensor.dtype == tf.string else array
+
+
 def _run(signature: Signature, function: Any, rows: Sequence[np.ndarray], *notes: str) -> Reference:
     with tf.device("CPU:0"):
         tensors = [tf.constant(a, p.dtype) for a, p in zip(rows, signature.inputs, strict=True)]
-    runs = [[np.asarray(t.numpy()) for t in run] for run in function(tensors)]
+    runs = [[_on_host(t) for t in run] for run in function(tensors)]
     noise = [max(_gap(d, draws[0]) for d in draws) for draws in zip(*runs, strict=True)]
     if any(noise):
         notes += ("The model draws random numbers, so it matches Keras only up to its own noise.",)

@@ -29,12 +29,12 @@ class Signature:
 
 def signature_of(model: keras.Model) -> Signature:
     graph: Any = internals.functional(model)
-    names = _unique(_names(graph.input, [tensor.name for tensor in model.inputs]))
+    names = unique(_names(graph.input, [tensor.name for tensor in model.inputs]))
     inputs = tuple(
         Port(name, tensor.dtype, tuple(tensor.shape))
         for name, tensor in zip(names, model.inputs, strict=True)
     )
-    output_names = _unique(_names(graph.output, graph.output_names), taken=names)
+    output_names = unique(_names(graph.output, graph.output_names), taken=names)
 
     def call(tensors: Sequence[Any]) -> list[Any]:
         packed = keras.tree.pack_sequence_as(graph.input, list(tensors))
@@ -52,7 +52,7 @@ def _names(structure: Any, defaults: Sequence[str]) -> list[str]:
     ]
 
 
-def _unique(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
+def unique(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
     used, result = set(taken), []
     for name in names:
         candidate, number = name, 0

@@ -1,16 +1,19 @@
 """The model to export, in stock layers, with the shapes and rows to run it on."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
 import numpy as np
 
-from shrink.errors import InputError, first_line
-from shrink.export.reference import ROWS
-from shrink.export.signature import Signature, signature_of, spatial_axes
+from shrink.errors import ExportError, InputError, first_line
+from shrink.export.lookup import takes_text
+from shrink.export.readers import Readers
+from shrink.export.reference import ROWS, Reference, as_text, reference_for, run_in_keras
+from shrink.export.sample_text import sample_text
+from shrink.export.signature import Port, Signature, signature_of, spatial_axes
 from shrink.graph.samples import random_inputs
 from shrink.graph.strip import strip
 from shrink.graph.workload import Shape
@@ -30,6 +33,9 @@ class Source:
     shapes: tuple[Shape, ...]  # of one sample
     data: Data | None
     notes: tuple[str, ...] = ()
+    text_rows: list[np.ndarray] | None = None  # the sample, for a model that takes strings
+    whole: "Source | None" = None  # where the file starts after the layers that read the text
+    prepare: Callable[[Sequence[np.ndarray]], list[np.ndarray]] = list  # from `whole`'s inputs
 
     @property
     def fixed_batch(self) -> int | None:
@@ -42,19 +48,21 @@ class Source:
     def rows(self, indices: np.ndarray) -> list[np.ndarray]:
         """Those rows of the data, in the types that the model takes."""
         assert self.data is not None
+        if self.whole:
+            return self.prepare(self.whole.rows(indices))
         arrays = zip(self.data.take(indices)[0], self.signature.inputs, strict=True)
-        return [a.astype(object if p.dtype == "string" else p.dtype, copy=False) for a, p in arrays]
+        return [
+            as_text(a) if p.dtype == "string" else a.astype(p.dtype, copy=False) for a, p in arrays
+        ]
 
     def sample(self) -> list[np.ndarray]:
         """A few rows of the data, or else random ones."""
+        if self.text_rows is not None:
+            return self.text_rows
         is_huge = sum(map(math.prod, self.shapes)) > _SAMPLE_ELEMENTS
         count = self.fixed_batch or (1 if is_huge else ROWS)
         if self.data is not None:
             return self.rows(np.linspace(0, self.data.rows - 1, count).astype(int))
-        if any(port.dtype == "string" for port in self.signature.inputs):
-            raise InputError(
-                "The model takes strings. Pass --data (data= in Python) to check it on."
-            )
         arrays = random_inputs(self.signature.model, self.shapes, count)
         if any(_makes_mask(layer) for layer in internals.all_layers(self.signature.model)):
             for array in (a for a in arrays if a.ndim > 1):  # padding at either end
@@ -88,7 +96,59 @@ def source_of(
             signature = signature_of(with_input_shapes(strip(model), shapes))
     if any(getattr(layer, "stateful", False) for layer in internals.all_layers(model)):
         notes.append("Stateful layers start every run from the state that they have now.")
-    return Source(model, signature, shapes, rows, tuple(notes))
+    source = Source(model, signature, shapes, rows, tuple(notes))
+    return _reading_text(source) if any(p.dtype == "string" for p in signature.inputs) else source
+
+
+def _reading_text(source: Source) -> Source:
+    readers = Readers(source.signature)
+    rows, reference = _text_rows(source, readers)
+    source = replace(source, text_rows=rows)
+    if (cut := readers.cut()) is None:
+        return source
+    prepared = cut.prepare(list(reference.feed.values()))
+    reference.check(run_in_keras(cut.signature, [prepared])[0])
+    return replace(
+        source,
+        signature=cut.signature,
+        shapes=tuple(array.shape[1:] for array in prepared),
+        notes=(*source.notes, *cut.notes),
+        text_rows=prepared,
+        whole=source,
+        prepare=cut.prepare,
+    )
+
+
+def _text_rows(source: Source, readers: Readers) -> tuple[list[np.ndarray], Reference]:
+    """Sample text, since the data's few rows would miss most rules, and then rows of the data."""
+    signature = source.signature
+    texts = {
+        i: sample_text([call.layer for call in readers.calls if i in call.sources], shape)
+        for i, shape in enumerate(source.shapes)
+        if signature.inputs[i].dtype == "string"
+    }
+    count = source.fixed_batch or max(map(len, texts.values()))
+    given = None if source.data is None else source.sample()
+    rows = [
+        texts[i] if i in texts else given[i] if given else _small_numbers(port, (count, *shape))
+        for i, (port, shape) in enumerate(zip(signature.inputs, source.shapes, strict=True))
+    ]
+    rows = [array[np.arange(count) % len(array)] for array in rows]
+    if given and not source.fixed_batch:
+        rows = [np.concatenate(pair) for pair in zip(rows, given, strict=True)]
+    try:
+        return rows, reference_for(signature, rows)
+    except ExportError as error:  # its strings may have to be numbers or dates
+        if given is None:
+            raise InputError(
+                f"Pass --data (data= in Python): sample text does not suit this model. {error}"
+            ) from error
+        return given, reference_for(signature, given)
+
+
+def _small_numbers(port: Port, shape: Shape) -> np.ndarray:
+    """Below 2, so that any table has the row."""
+    return (2 * np.random.default_rng(0).random(shape)).astype(port.dtype)
 
 
 def _assumed_shapes(model: keras.Model) -> list[Shape] | None:
@@ -111,9 +171,11 @@ def _wrapped(model: keras.Model, shapes: tuple[Shape, ...], data: Data | None) -
     # Keras records the shapes of the first call, and not its types.
     has_table = any(isinstance(x, keras.layers.Embedding) for x in internals.all_layers(model))
     dtypes = ["int32" if has_table and len(shapes) == len(s) == 1 else "float32" for s in shapes]
+    if len(shapes) == 1 and any(map(takes_text, internals.all_layers(model))):
+        dtypes = ["string"]
     if data is not None:
         given = [array.dtype for array in data.take([0])[0]]
-        dtypes = ["float32" if dtype.kind == "f" else dtype.name for dtype in given]
+        dtypes = [{"f": "float32", "O": "string"}.get(dtype.kind, dtype.name) for dtype in given]
     names = ["_".join(map(str, path)) for path, _ in keras.tree.flatten_with_path(nest)]
     names = names if isinstance(nest, Mapping) else [f"input_{n}".rstrip("_") for n in names]
     flat = [keras.Input(s, dtype=t, name=n) for s, t, n in zip(shapes, dtypes, names, strict=True)]

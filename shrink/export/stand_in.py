@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 TOKEN = "onnx:"
+TOKENIZER = "com.microsoft.Tokenizer"  # the one operator from outside the standard
 
 
 def operator(
