@@ -1,6 +1,7 @@
 """chunk: run attention, recurrence, frames and a wide softmax along the sequence in pieces."""
 
 import math
+from collections.abc import Iterator
 
 import keras
 from keras import layers
@@ -11,12 +12,10 @@ from shrink.graph.workload import Workload
 from shrink.planner.offers import Chunking, Chunks
 from shrink.planner.pieces import piece_sizes
 from shrink.planner.rewrites import Declined
-from shrink.runtime.chunk import chunk_kind
+from shrink.runtime.chunk import MOST_STRETCHES, chunk_kind, may_chunk
 from shrink.runtime.graph import Node
 from shrink.runtime.step import head_layer
-from shrink.runtime.traits import is_stock
-
-_MOST_STRETCHES = 12  # each stretch of a recurrent layer is traced on its own
+from shrink.runtime.stock import is_plain
 
 
 class Chunk(SchedulePass):
@@ -29,30 +28,37 @@ class Chunk(SchedulePass):
             if (options := _options(node, layout))
         }
         head = None if workload.own_step else _head_start(layout)
-        if head is not None and not (
-            layout.objective.positionwise and layout.objective.metrics_add_up
-        ):
+        refusals = list(_refusals(layout, head))
+        if head is not None and not layout.objective.positionwise:
             head = None
         if not chunked and head is None:
             return Declined(
-                "the model has no attention, recurrent or TimeDistributed layer, "
+                "; ".join(refusals)
+                or "the model has no attention, recurrent or TimeDistributed layer, "
                 "and does not end in a Dense layer with a cross-entropy"
             )
         positions = math.prod(layout.specs[layout.graph.outputs[0]].shape[1:-1])
         return Chunking(chunked, head, positions)
 
 
+def _refusals(layout: Layout, head: int | None) -> Iterator[str]:
+    for node in filter(chunk_kind, layout.nodes):
+        traits = layout.executor.traits(node)
+        if reason := traits.why_coupled or traits.why_not_replayable:
+            yield f"the layer '{node.name}' must run whole: {reason}"
+    objective = layout.objective if head is not None else None
+    if objective and (reason := objective.obstacle or objective.why_outputs_whole):
+        yield f"the outputs must exist whole, as {reason}"
+
+
 def _options(node: Node, layout: Layout) -> list[Chunks]:
     kind = chunk_kind(node)
-    if kind is None:
-        return []
-    traits = layout.executor.traits(node)
-    if not (traits.independent and traits.replayable) or traits.penalty or traits.gathers:
+    if kind is None or not may_chunk(node, layout.executor.traits(node)):
         return []
     steps = layout.specs[node.inputs[0]].shape[1]
     kept = _projections(node, layout) if kind == "queries" else 0
     options = [Chunks(length, -(-steps // length), kept) for length in piece_sizes(steps)]
-    return [option for option in options if kind != "steps" or option.count <= _MOST_STRETCHES]
+    return [option for option in options if kind != "steps" or option.count <= MOST_STRETCHES]
 
 
 def _projections(node: Node, layout: Layout) -> int:
@@ -69,11 +75,9 @@ def _head_start(layout: Layout) -> int | None:
     for index in reversed(range(len(layout.nodes))):
         node = layout.nodes[index]
         layer = head_layer(node.operation)
-        if node.outputs != (result,) or len(node.inputs) != 1 or not is_stock(layer):
+        if node.outputs != (result,) or len(node.inputs) != 1:
             return None
-        if any(getattr(part, "activity_regularizer", None) for part in (layer, node.operation)):
-            return None
-        if not is_stock(getattr(layer, "activation", layer)):
+        if not (is_plain(layer) and is_plain(node.operation)):
             return None
         if type(layer) is layers.Dense:
             return index

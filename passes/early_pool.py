@@ -39,7 +39,7 @@ class EarlyPool(ModelPass):
         layout = Layout(workload)
         if not layout.convolutions:
             return Declined("the model has no stock convolution")
-        plans = _plans(layout, edit.tied_layers(workload.model))
+        plans = _plans(layout, edit.tied_layers(workload.model, workload))
         whole = workload.batch_size * sum(map(probe.elements, layout.shapes))
         whole += 4 * sum(math.prod(weight.shape) for weight in workload.model.weights)
         front, left = [], float(whole)
@@ -56,7 +56,7 @@ class EarlyPool(ModelPass):
         return Ladder([self._rewrite(plan) for plan in chosen], descending=False)
 
     def apply(self, workload: Workload, rewrite: Rewrite, *, values: bool) -> Workload:
-        pooling, tied = Pooling(**rewrite.settings), edit.tied_layers(workload.model)
+        pooling, tied = Pooling(**rewrite.settings), edit.tied_layers(workload.model, workload)
         return replace(workload, model=_build(Coarsening(Layout(workload), pooling, tied), values))
 
     def _rewrite(self, plan: Coarsening) -> Rewrite:

@@ -57,7 +57,7 @@ class Int8(ModelPass):
         }
         if not frozen:
             return Declined("no large Embedding, Dense or convolution layer is frozen")
-        tied = edit.tied_layers(workload.model)
+        tied = edit.tied_layers(workload.model, workload)
         names = tuple(name for name, layer in frozen.items() if id(layer) not in tied)
         if not names:
             return Declined(

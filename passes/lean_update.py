@@ -20,7 +20,7 @@ class LeanUpdate(ModelPass):
         )
         if not layers:
             return Declined("no trainable weight is large enough to update in blocks")
-        if workload.loss_scaling:
+        if workload.loss_scaling or workload.loss_scaler is not None:
             return Declined("loss scaling checks every gradient before any weight may change")
         if workload.replicas > 1:
             return Declined("replicas add up whole gradients before any weight may change")

@@ -69,7 +69,7 @@ class LowRank(ModelPass):
         found = {n: c for n, c in found.items() if c.highest_rank >= _LOWEST_RANK}
         if not found:
             return Declined("no Dense, Embedding, EinsumDense or 1x1 convolution is large enough")
-        tied = edit.tied_layers(workload.model)
+        tied = edit.tied_layers(workload.model, workload)
         found = {n: c for n, c in found.items() if id(c.form.layer) not in tied}
         if not found:
             return Declined("the large weights are tied to other layers, which need them whole")

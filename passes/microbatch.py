@@ -28,12 +28,27 @@ class Microbatch(SchedulePass):
                 for slot in (*node.inputs, *node.outputs)
             )
         )
-        coupled = [n for n, t in zip(layout.nodes, traits, strict=True) if not t.independent]
-        loops = all(found.independent or found.normalizes for found in traits)
-        loops = loops and not workload.own_step
-        twice = loops and layout.objective.weighting == "coupled"
-        loops = loops and (not twice or all(found.replayable for found in traits))
-        if not nodes and not loops:
-            name = (coupled or layout.nodes)[0].name
-            return Declined(f"the layer '{name}' may mix the rows of a batch, or keep state")
-        return RowSplit(nodes, loops and not coupled, loops and bool(coupled), twice)
+        reason = _why_no_loop(workload, layout)
+        if reason and not nodes:
+            return Declined(reason)
+        exact = all(found.independent or found.tallies for found in traits)
+        twice = not reason and layout.objective.weighting == "coupled"
+        return RowSplit(nodes, not reason and exact, not reason and not exact, twice, reason)
+
+
+def _why_no_loop(workload: Workload, layout: Layout) -> str:
+    """Why the whole step cannot loop, even with BatchNormalization's statistics from each part."""
+    traits = {node.name: layout.executor.traits(node) for node in layout.nodes}
+    for name, found in traits.items():
+        if not (found.independent or found.normalizes or found.tallies):
+            return f"the layer '{name}' needs all rows of a batch at once: {found.why_coupled}"
+    if workload.own_step is not None:
+        return "the model has its own training step"
+    objective = layout.objective
+    if reason := objective.obstacle or objective.why_batch_whole:
+        return f"the model's step cannot be split, as {reason}"
+    for name, found in traits.items():
+        if objective.weighting == "coupled" and not found.replayable:
+            cause = f"the layer '{name}' cannot run twice: {found.why_not_replayable}"
+            return f"{objective.why_outputs_whole}; and {cause}"
+    return ""

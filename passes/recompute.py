@@ -13,8 +13,8 @@ class Recompute(SchedulePass):
     def propose(self, workload: Workload, layout: Layout) -> Recomputation | Declined:
         if len(layout.nodes) == 1:
             return Declined("the model is a single layer, or subclassed: it has no segments")
-        traits = map(layout.executor.traits, layout.nodes)
-        nodes = frozenset(index for index, found in enumerate(traits) if found.replayable)
+        reasons = [layout.executor.effects(node).why_not_replayable for node in layout.nodes]
+        nodes = frozenset(index for index, reason in enumerate(reasons) if not reason)
         if not nodes:
-            return Declined("no layer gives the same result when it runs a second time")
+            return Declined(f"no layer can run twice. '{layout.nodes[0].name}': {reasons[0]}")
         return Recomputation(nodes)

@@ -6,21 +6,27 @@ import numpy as np
 import tensorflow as tf
 
 # A convolution whose unfolded input is a tiny part of its work, so that the probe takes little.
-_ROWS, _POSITIONS, _FILTERS = 64, 16, 255
+_ROWS, _POSITIONS = 64, 16
+# The allocator may pad a buffer to nearly twice its size, so two far apart are tried.
+_FILTERS = (255, 639)
 _ITEM_BYTES = 8  # oneDNN leaves float64 to TensorFlow's own kernel
 
 
 @functools.cache
 def working_set_3d() -> int:
     """The last cache's size as Eigen sees it, which need not be what the system reports."""
+    return min(map(_probe, _FILTERS))
+
+
+def _probe(filters: int) -> int:
     with tf.Graph().as_default() as graph, tf.device("/CPU:0"):
         image, outputs = (
             tf.compat.v1.placeholder(tf.float64, (_ROWS, 1, 1, _POSITIONS, channels))
-            for channels in (1, _FILTERS)
+            for channels in (1, filters)
         )
         gradient = tf.raw_ops.Conv3DBackpropFilterV2(
             input=image,
-            filter_sizes=(1, 1, 1, 1, _FILTERS),
+            filter_sizes=(1, 1, 1, 1, filters),
             out_backprop=outputs,
             strides=[1] * 5,
             padding="VALID",
@@ -34,4 +40,4 @@ def working_set_3d() -> int:
     steps = (step for device in record.step_stats.dev_stats for step in device.node_stats)
     (step,) = (step for step in steps if step.node_name == gradient.op.name)
     samples = step.memory_stats.temp_memory_size // (_POSITIONS * _ITEM_BYTES)
-    return int(samples * _ITEM_BYTES * (_POSITIONS + _FILTERS + _POSITIONS * _FILTERS))
+    return int(samples * _ITEM_BYTES * (_POSITIONS + filters + _POSITIONS * filters))

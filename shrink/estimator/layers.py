@@ -13,10 +13,11 @@ from shrink.estimator.simulate import split_step
 from shrink.graph.layout import Layout, Spec
 from shrink.planner.chain import Chain, Cost, Survey
 from shrink.runtime import convolution, internals
+from shrink.runtime.allowance import variable_bytes
 from shrink.runtime.graph import Node, Slot
-from shrink.runtime.model import variable_bytes
 from shrink.runtime.snapshot import Snapshot, gradients_of
-from shrink.runtime.traits import is_stock, takes_batch_statistics
+from shrink.runtime.stock import is_stock
+from shrink.runtime.traits import takes_batch_statistics
 
 # TensorFlow's executor makes each term of an update whole, where XLA fuses them.
 _UPDATE_COPIES = {False: 3.0, True: 1.0}
@@ -35,7 +36,7 @@ class Surveyor:
             if _weights(node) or not differentiable.isdisjoint(node.inputs):
                 floats = (s for s in node.outputs if tf.as_dtype(layout.specs[s].dtype).is_floating)
                 differentiable.update(floats)
-        low, high = (self._chain(layout, rows, differentiable) for rows in (1, layout.rows))
+        low, high = (self._chain(layout, n, differentiable) for n in (1, max(layout.rows, 2)))
         profile = self._profile
         return Survey(
             low,

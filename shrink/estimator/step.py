@@ -9,12 +9,12 @@ import tensorflow as tf
 
 from shrink.estimator.profiles import Profile, profile_for
 from shrink.estimator.simulate import Simulation, simulate, without_collection
-from shrink.graph.assemble import assemble, optimizers_of
+from shrink.graph.assemble import assemble, optimizers_of, sparing_inner_optimizers
 from shrink.graph.targets import batch_specs
 from shrink.graph.workload import Workload
 from shrink.runtime import internals
+from shrink.runtime.allowance import variable_bytes
 from shrink.runtime.convolution import for_kernels_that_unfold
-from shrink.runtime.model import variable_bytes
 from shrink.runtime.plan import Schedule
 
 # Replicas hold every gradient until all are ready, and pack a copy of them for the all-reduce.
@@ -62,18 +62,17 @@ def resident_bytes(workload: Workload) -> int:
 
 def batch_bytes(workload: Workload) -> int:
     specs = keras.tree.flatten(batch_specs(workload))
-    return int(sum(spec.shape.num_elements() * spec.dtype.size for spec in specs))
+    return int(sum(spec.shape.num_elements() * spec.dtype.size for spec in specs if spec))
 
 
 @without_collection()
 def estimate_step(workload: Workload, schedule: Schedule | None = None) -> Simulation:
     model, profile = abstract_model(workload, schedule), profile_of(workload)
     specs = batch_specs(workload)
-    if workload.own_step is not None and len(specs) == 1:
-        (specs,) = specs  # as `fit` passes it
     # A function that is new each time keeps TensorFlow from warning about retracing.
     step = tf.function(_Step(model), autograph=False, jit_compile=profile.xla)
     with (
+        sparing_inner_optimizers(model),
         internals.deferred_weights(),
         for_kernels_that_unfold(profile.unfolds),
         warnings.catch_warnings(action="ignore"),

@@ -20,6 +20,7 @@ from shrink.graph.workload import Shape
 from shrink.read.data import Data, read_data
 from shrink.read.shapes import input_shapes, with_input_shapes
 from shrink.runtime import internals
+from shrink.runtime.model import planned_inputs
 
 # For a free axis, by the number of spatial axes. Each survives the usual strides.
 _ASSUMED_SIZES = {1: 256, 2: 224, 3: 32}
@@ -163,9 +164,9 @@ def _wrapped(model: keras.Model, shapes: tuple[Shape, ...], data: Data | None) -
     """A subclassed model, as the only layer of a Functional one."""
     if not model.built:
         raise InputError("The model has not been built. Call it on a batch first.")
-    config = model.get_build_config() or {}
-    built = config.get("input_shape", next(iter(config.get("shapes_dict", {}).values()), None))
+    known, built = planned_inputs(model), internals.built_shape(model)
     nest = None if built is None else keras.tree.map_shape_structure(lambda shape: 0, built)
+    nest = nest if known is None else known
     if nest is None or len(keras.tree.flatten(nest)) != len(shapes):
         nest = [0] * len(shapes) if len(shapes) > 1 else 0
     # Keras records the shapes of the first call, and not its types.
@@ -173,6 +174,8 @@ def _wrapped(model: keras.Model, shapes: tuple[Shape, ...], data: Data | None) -
     dtypes = ["int32" if has_table and len(shapes) == len(s) == 1 else "float32" for s in shapes]
     if len(shapes) == 1 and any(map(takes_text, internals.all_layers(model))):
         dtypes = ["string"]
+    if known is not None:
+        dtypes = [tensor.dtype for tensor in keras.tree.flatten(known)]
     if data is not None:
         given = [array.dtype for array in data.take([0])[0]]
         dtypes = [{"f": "float32", "O": "string"}.get(dtype.kind, dtype.name) for dtype in given]

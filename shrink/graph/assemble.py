@@ -1,5 +1,7 @@
 """Makes the compiled model that runs a workload by a schedule."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -7,55 +9,100 @@ import keras
 from shrink.graph.workload import Workload
 from shrink.runtime import internals
 from shrink.runtime.graph import Graph
-from shrink.runtime.model import with_plan
+from shrink.runtime.model import copy_of, has_own_compile, with_plan
 from shrink.runtime.plan import Plan, Schedule
+from shrink.runtime.signature import describe_inputs
+from shrink.runtime.stock import is_stock
+from shrink.runtime.traits import leaves
 
 
 def plan_for(workload: Workload, schedule: Schedule) -> Plan:
     counts_nodes = schedule.blocks or schedule.head_rows
+    is_called = workload.wraps_call and internals.functional(workload.subject) is None
     return Plan(
         schedule,
         tuple(node.name for node in Graph(workload.model).nodes) if counts_nodes else (),
         workload.lean_update,
         workload.compact_optimizer,
         workload.loss_scaling,
+        inputs=describe_inputs(workload.model.input) if is_called else None,
     )
 
 
 def assemble(workload: Workload, schedule: Schedule | None = None) -> keras.Model:
-    """The model shares the workload's layers. Its optimizer is new, and not built."""
-    plan = plan_for(workload, schedule or Schedule())
-    model = with_plan(workload.own_step or workload.model, plan)
-    compile_for(model, workload)
+    """The model shares the workload's layers. Its optimizers are new, and not built."""
+    model = with_plan(workload.subject, plan_for(workload, schedule or Schedule()))
+    _compile(model, workload)
     return model
 
 
-def compile_for(model: keras.Model, workload: Workload) -> None:
-    own = workload.own_step
-    if own is not None and type(own).compile is not keras.Model.compile:
-        # Its `compile` may take anything, so it stays as it was compiled, but for its optimizers.
-        for name, optimizer in optimizers_of(own).items():
-            vars(model)[name] = fresh(optimizer)
+def assemble_plainly(workload: Workload) -> keras.Model:
+    """The same, but as Keras runs it: nothing of shrink's takes part in its steps."""
+    model = copy_of(workload.subject)
+    _compile(model, workload)
+    return model
+
+
+def _compile(model: keras.Model, workload: Workload) -> None:
+    for name, value in _with_fresh_optimizers(model).items():
+        setattr(model, name, value)
+    if has_own_compile(model):  # it may take anything, so the model stays as it was compiled
         return
     arguments = dict(workload.compile_arguments)
     for name in ("metrics", "weighted_metrics"):
         arguments[name] = keras.tree.map_structure(_fresh_metric, arguments.get(name))
-    model.compile(fresh(workload.optimizer), jit_compile=workload.jit_compile, **arguments)
+    optimizer = internals.copy_optimizer_settings(workload.optimizer)
+    if workload.loss_scaler is not None:
+        optimizer = internals.copy_optimizer_settings(workload.loss_scaler, optimizer)
+    elif workload.loss_scaling:
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+    model.compile(optimizer, jit_compile=workload.jit_compile, auto_scale_loss=False, **arguments)
 
 
-def optimizers_of(model: keras.Model) -> dict[str, keras.Optimizer]:
-    return {name: item for name, item in vars(model).items() if isinstance(item, keras.Optimizer)}
+def optimizers_of(model: keras.Layer) -> dict[str, keras.Optimizer]:
+    """Those among its attributes, and in its lists and dicts."""
+    return {
+        "/".join(map(str, (name, *path))): item
+        for name, value in _holding_optimizers(model).items()
+        for path, item in keras.tree.flatten_with_path(value)
+        if isinstance(item, keras.Optimizer)
+    }
 
 
-def fresh(optimizer: keras.Optimizer) -> keras.Optimizer:
-    """An optimizer with the same settings and no state."""
-    return internals.copy_optimizer_settings(optimizer)
+@contextlib.contextmanager
+def sparing_inner_optimizers(model: keras.Model) -> Iterator[None]:
+    """The models inside `model` are shared, and a trial must neither build nor step theirs."""
+    parts = internals.all_layers(model)[1:]
+    saved = [(part, _holding_optimizers(part)) for part in parts]
+    try:
+        for part in parts:
+            vars(part).update(_with_fresh_optimizers(part))
+        yield
+    finally:
+        for part, attributes in saved:
+            vars(part).update(attributes)
+
+
+def _holding_optimizers(layer: keras.Layer) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in vars(layer).items()
+        if not name.startswith("_self_")
+        and any(isinstance(item, keras.Optimizer) for item in leaves(value))
+    }
+
+
+def _with_fresh_optimizers(layer: keras.Layer) -> dict[str, Any]:
+    known = {id(each): each for each in optimizers_of(layer).values()}
+    fresh = {key: internals.copy_optimizer_settings(each) for key, each in known.items()}
+    return dict(keras.tree.map_structure(lambda i: fresh.get(id(i), i), _holding_optimizers(layer)))
 
 
 def _fresh_metric(metric: Any) -> Any:
-    if not isinstance(metric, keras.Metric):
-        return metric
-    try:
-        return type(metric).from_config(metric.get_config())
-    except (TypeError, ValueError, NotImplementedError):
+    """A strategy needs metrics made in its scope. Only a stock one's config is sure to be whole."""
+    if not isinstance(metric, keras.Metric) or not is_stock(metric):
         return metric  # sharing it is harmless: Keras resets metrics before each use
+    function, settings = internals.wrapped_function(metric)
+    if type(metric) is keras.metrics.MeanMetricWrapper:
+        return type(metric)(function, metric.name, metric.dtype, **settings)
+    return type(metric).from_config(metric.get_config())

@@ -1,5 +1,7 @@
 """Rebuild a model with some layers replaced. The rest are shared, and the original is untouched."""
 
+import dataclasses
+import functools
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,11 +11,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from shrink.graph.assemble import assemble_plainly
+from shrink.graph.targets import batch_specs, output_shapes
 from shrink.graph.workload import Workload
-from shrink.runtime import internals
-from shrink.runtime.graph import Graph, Node
+from shrink.runtime import internals, stock
+from shrink.runtime.graph import Graph, Node, pack_outputs
 from shrink.runtime.internals import set_own_trainable
-from shrink.runtime.model import has_own_step
+from shrink.runtime.model import copy_of, has_own_step
+from shrink.runtime.tracing import Trace, UntraceableError
+from shrink.runtime.traits import leaves
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,52 @@ def rebuild(model: keras.Model, edits: Mapping[int, Edit]) -> keras.Model:
     inputs = [_input_like(model, tensor, tensor, tensor) for tensor in model.inputs]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # Keras gave these for the original already
-        return _Rebuilder(edits).build(model, inputs)
+        rebuilt = _Rebuilder(edits).build(model, inputs)
+    carry_attributes(model, rebuilt)
+    return rebuilt
+
+
+def with_input(model: keras.Sequential, tensor: keras.KerasTensor) -> keras.Sequential:
+    """A copy of a Sequential that has no Input, with one."""
+    twin = copy_of(model)
+    layers = [twin.pop(rebuild=False) for _ in model.layers][::-1]
+    for layer in (tensor, *layers):
+        twin.add(layer, rebuild=layer is layers[-1])
+    return twin
+
+
+def why_not_rebuilt(model: keras.Model) -> str | None:
+    """What a new graph of its layers would lose. `carry_attributes` brings the rest."""
+    if type(model) not in (internals.Functional, keras.Sequential):
+        return f"it would no longer be a {type(model).__name__}"
+    if own := internals.own_variables(model):
+        return f"it has a weight of its own, '{own[0].path}'"
+    for name, value in _own_attributes(model).items():
+        if any(callable(item) and not isinstance(item, keras.Metric) for item in leaves(value)):
+            return f"its attribute '{name}' may refer to the layers that it has now"
+    return None
+
+
+def carry_attributes(source: keras.Model, target: keras.Model) -> None:
+    for name, value in _own_attributes(source).items():
+        if not any(isinstance(item, keras.Layer) for item in leaves(value)):
+            setattr(target, name, value)
+    target.unrolled_steps_per_execution = source.unrolled_steps_per_execution
+    target.activity_regularizer = source.activity_regularizer
+
+
+def _own_attributes(model: keras.Model) -> dict[str, Any]:
+    """What the user has set on a stock model."""
+    usual = _stock_attributes()
+    return {n: v for n, v in vars(model).items() if n not in usual and not n.startswith("_")}
+
+
+@functools.cache
+def _stock_attributes() -> frozenset[str]:
+    inputs = keras.Input((1,), name="inputs")
+    after_use = ("optimizer", "history", "stop_training", "stop_evaluating", "stop_predicting")
+    probe = keras.Model(inputs, keras.layers.Identity(name="same")(inputs), name="probe")
+    return frozenset([*vars(probe), *after_use])
 
 
 class _Rebuilder:
@@ -129,7 +180,8 @@ def obstacle(workload: Workload) -> str | None:
     nodes = Graph(model).nodes
     if len(nodes) == 1 and isinstance(nodes[0].operation, keras.Model):
         return "the model is subclassed, so its layers cannot be replaced from outside"
-    return None
+    reason = why_not_rebuilt(model)
+    return reason and f"the model would have to be rebuilt, and {reason}"
 
 
 def named_layers(model: keras.Model) -> dict[str, keras.Layer]:
@@ -141,10 +193,13 @@ def named_layers(model: keras.Model) -> dict[str, keras.Layer]:
     return {node.name: node.operation for node in first.values()}
 
 
-def tied_layers(model: keras.Model) -> set[int]:
-    """The ids of the layers that use a weight which another layer uses too."""
+def tied_layers(model: keras.Model, workload: Workload | None = None) -> set[int]:
+    """The ids of the layers that use a weight which another layer uses too.
+
+    With `workload`, its loss and metrics count as another layer.
+    """
     graph = Graph(model)
-    uses: dict[int, set[int]] = {}
+    uses: dict[int, set[int]] = {0: _scoring_weights(workload) if workload else set()}
     for node in graph.nodes:
         if id(node.operation) not in uses and isinstance(node.operation, keras.Layer):
             used = [weight.value for weight in node.operation.weights]
@@ -155,6 +210,31 @@ def tied_layers(model: keras.Model) -> set[int]:
             uses[id(node.operation)] = set(map(id, used))
     users = Counter(weight for weights in uses.values() for weight in weights)
     return {layer for layer, weights in uses.items() if any(users[w] > 1 for w in weights)}
+
+
+def _scoring_weights(workload: Workload) -> set[int]:
+    """The variables that the loss and the metrics read. All of the model's, if that is unknown."""
+    arguments = workload.compile_arguments
+    given = keras.tree.flatten([arguments.get(n) for n in ("loss", "metrics", "weighted_metrics")])
+    functions = [each for each in given if callable(each)]
+    functions += [internals.wrapped_function(each)[0] for each in functions]
+    if all(each is None or stock.is_stock(each) for each in functions):
+        return set()
+    model = assemble_plainly(dataclasses.replace(workload, own_step=None))
+    _, y, weights = keras.utils.unpack_x_y_sample_weight(batch_specs(workload))
+    shapes = zip(output_shapes(model, workload.input_shapes), model.outputs, strict=True)
+    outputs = [tf.TensorSpec((workload.batch_size, *shape), t.dtype) for shape, t in shapes]
+
+    def score(*given: Any) -> list[Any]:
+        if (metrics := internals.compiled_metrics(model)) is not None:
+            metrics.update_state(*given)
+        return [] if model.loss is None else [internals.compiled_loss(model)(*given)]
+
+    try:
+        trace = Trace(score, y, pack_outputs(model, outputs), weights)
+    except UntraceableError:
+        return {id(weight.value) for weight in model.weights}
+    return {*(id(variable.value) for variable in trace.variables), *map(id, trace.raw_variables)}
 
 
 def is_stock(layer: keras.Layer) -> bool:

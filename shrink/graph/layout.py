@@ -11,10 +11,14 @@ import tensorflow as tf
 from shrink.graph.targets import batch_specs
 from shrink.graph.workload import Workload
 from shrink.runtime import internals
+from shrink.runtime.coupling import EACH_ROW
 from shrink.runtime.executor import Executor
+from shrink.runtime.graph import CallGraph, Graph
+from shrink.runtime.model import overrides
 from shrink.runtime.objective import Objective, study
 from shrink.runtime.plan import Plan
 from shrink.runtime.snapshot import Snapshot
+from shrink.runtime.tracing import Trace, UntraceableError, prove
 
 
 @dataclass(frozen=True)
@@ -31,16 +35,38 @@ class Spec:
 class Layout:
     def __init__(self, workload: Workload, compiled: keras.Model) -> None:
         self._workload, self._compiled = workload, compiled
-        self.executor = Executor(workload.model, Plan())
-        self.graph, self.nodes = self.executor.graph, self.executor.graph.nodes
-        self.rows = max(workload.batch_size, 2)  # of `specs`
+        self._x, *self._rest = keras.utils.unpack_x_y_sample_weight(batch_specs(workload))
+        is_whole = workload.wraps_call and workload.own_step is None
+        graph = CallGraph(compiled, self._x, True) if is_whole else Graph(workload.model)
+        self.executor = Executor(graph, Plan(), workload.batch_size)
+        self.graph, self.nodes = graph, graph.nodes
+        # Of `specs`. One row could not be told from an axis that is broadcast.
+        self.rows = workload.model.inputs[0].shape[0] or max(workload.batch_size, 2)
         self.specs = self._trace_specs()
 
     @functools.cached_property
     def objective(self) -> Objective:
-        x, *rest = batch_specs(self._workload)
-        batch = (keras.tree.flatten(x), rest[0] if rest else None, None)
-        return study(self._compiled, self.graph, batch, True, [])
+        batch = (keras.tree.flatten(self._x), *self._rest)
+        effects = list(map(self.executor.effects, self.nodes))
+        rows = self._workload.batch_size
+        return study(self._compiled, self.graph, batch, True, effects, rows=rows)
+
+    def predicts_each_row_alone(self) -> bool:
+        model = self._workload.subject
+        if not (self._workload.wraps_call or overrides(model, "predict_step")):
+            return all(self.executor.traits(node, False).independent for node in self.nodes)
+
+        def trace(rows: int) -> Trace:
+            x = keras.tree.map_structure(
+                lambda spec: tf.TensorSpec((rows, *spec.shape[1:]), spec.dtype), self._x
+            )
+            return Trace(lambda x: keras.tree.flatten(model.predict_step((x,))), x)
+
+        try:
+            proof = prove(trace, self._workload.batch_size)
+        except UntraceableError:  # `predict` then takes its batches whole
+            return False
+        return not proof.why_stateful and all(value == EACH_ROW for value in proof.results)
 
     def _trace_specs(self) -> dict[int, Spec]:
         specs: dict[int, Spec] = {}

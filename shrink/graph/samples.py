@@ -1,5 +1,6 @@
 """Random inputs of the right shapes and ranges."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from shrink.graph.workload import Shape
 from shrink.runtime.graph import Graph
 from shrink.runtime.internals import all_layers
 
+_SENTENCE_WORDS = 16
+
 
 def random_inputs(
     model: keras.Model, shapes: Sequence[Shape], rows: int, seed: int = 0
@@ -18,6 +21,9 @@ def random_inputs(
     rng = np.random.default_rng(seed)
     arrays = []
     for tensor, shape in zip(model.inputs, shapes, strict=True):
+        if tensor.dtype == "string":
+            arrays.append(_random_text(model, (rows, *shape), rng))
+            continue
         size, vocabulary = (rows, *shape), min(_vocabularies(model, tensor), default=None)
         if vocabulary or not keras.backend.is_float_dtype(tensor.dtype):
             pixels = tensor.dtype == "uint8"
@@ -26,6 +32,32 @@ def random_inputs(
             values = rng.random(size, dtype=np.float32)
         arrays.append(values.astype(tensor.dtype, copy=False))
     return arrays
+
+
+def _random_text(model: keras.Model, size: Shape, rng: np.random.Generator) -> np.ndarray:
+    """Known words: a sentence of the full length for a TextVectorization, and else one each."""
+    kinds = (keras.layers.TextVectorization, keras.layers.StringLookup)
+    reader = next((layer for layer in all_layers(model) if isinstance(layer, kinds)), None)
+    words = (reader and reader.get_vocabulary(include_special_tokens=False)) or ["text"]
+    config = reader.get_config() if reader else {}
+    length = (config.get("output_sequence_length") or _SENTENCE_WORDS) if config.get("split") else 1
+    drawn = np.array(words, object)[rng.integers(len(words), size=(math.prod(size), length))]
+    return np.array([" ".join(row) for row in drawn], object).reshape(size)
+
+
+def pad_some_rows(model: keras.Model, inputs: Sequence[np.ndarray]) -> None:
+    """For a model that masks zeros: end every other row early, and mask nothing else.
+
+    cuDNN takes no other masks.
+    """
+    layers = all_layers(model)
+    masks_ids = any(getattr(layer, "mask_zero", False) for layer in layers)
+    masks_zeros = any(isinstance(layer, keras.layers.Masking) for layer in layers)
+    for array in inputs:
+        is_ids = array.ndim == 2 and array.dtype.kind in "iuf" and (array % 1 == 0).all()
+        if (is_ids and masks_ids) or (array.ndim == 3 and masks_zeros):
+            array[array == 0] = 1
+            array[1::2, (2 * array.shape[1] + 2) // 3 :] = 0
 
 
 def _vocabularies(model: keras.Model, source: keras.KerasTensor) -> Iterator[int]:

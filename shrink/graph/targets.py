@@ -7,11 +7,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from shrink.graph.samples import random_inputs
+from shrink.graph.samples import pad_some_rows, random_inputs
 from shrink.graph.workload import Workload
 from shrink.runtime import internals
-from shrink.runtime.graph import Graph
-from shrink.runtime.objective import pack_outputs
+from shrink.runtime.graph import Graph, pack_outputs
 
 TargetSpecs = tuple[tuple[tuple[int, ...], str], ...]
 
@@ -79,30 +78,50 @@ def pack_inputs(model: keras.Model, inputs: Sequence[Any]) -> Any:
     return keras.tree.pack_sequence_as(graph.input, list(inputs))
 
 
-def pack_batch(workload: Workload, inputs: Sequence[Any], targets: Sequence[Any] | None) -> Any:
-    x = pack_inputs(workload.model, inputs)
-    if not targets:
-        return (x,)
-    same_count = len(targets) == len(workload.model.outputs)
-    return x, pack_outputs(workload.model, targets) if same_count else tuple(targets)
+def _pack_batch(workload: Workload, inputs: Any, targets: Any, weights: Any) -> Any:
+    """As `fit` hands a batch to a step."""
+
+    def as_outputs(values: Any) -> Any:
+        same_count = len(values) == len(workload.model.outputs)
+        return pack_outputs(workload.model, values) if same_count else tuple(values)
+
+    y = as_outputs(targets) if targets else None
+    weight = (
+        (weights[0] if len(weights) == 1 else as_outputs(weights)) if targets and weights else None
+    )
+    parts = keras.tree.lists_to_tuples((pack_inputs(workload.model, inputs), y, weight))
+    return keras.utils.pack_x_y_sample_weight(*parts)
 
 
 def batch_specs(workload: Workload) -> Any:
-    rows, tensors = workload.batch_size, workload.model.inputs
-    pairs = zip(workload.input_shapes, tensors, strict=True)
-    inputs = [tf.TensorSpec((rows, *shape), tensor.dtype) for shape, tensor in pairs]
-    targets = [tf.TensorSpec((rows, *shape), dtype) for shape, dtype in workload.target_specs or ()]
-    return pack_batch(workload, inputs, targets)
+    def spec(shape: Any, dtype: str) -> tf.TensorSpec:
+        return tf.TensorSpec((workload.batch_size, *shape), dtype)
+
+    if workload.step_data is not None:
+        return keras.tree.map_structure(lambda c: c and spec(c.shape, c.dtype), workload.step_data)
+    pairs = zip(workload.input_shapes, workload.model.inputs, strict=True)
+    targets, weights = (
+        [each and spec(*each) for each in specs or ()]
+        for specs in (workload.target_specs, workload.weight_specs)
+    )
+    return _pack_batch(workload, [spec(shape, t.dtype) for shape, t in pairs], targets, weights)
 
 
 def sample_batch(workload: Workload) -> Any:
     """One batch of the user's data where that has the workload's shapes, or else a random one."""
-    rows, data = workload.batch_size, workload.data
+    rows, data, weights = np.arange(workload.batch_size), workload.data, []
+    if workload.step_data is not None:
+        return keras.tree.map_structure(
+            lambda column: column and column.take(rows % column.array.shape[0]), workload.step_data
+        )
     if data is not None and data.shapes == workload.input_shapes:
-        inputs, targets = data.take(np.arange(rows) % data.rows)
+        inputs, targets = data.take(rows % data.rows)
+        given = keras.tree.flatten(data.sample_weight) if workload.weight_specs else []
+        weights = [None if each is None else each[rows % data.rows] for each in given]
     else:
-        inputs, targets = random_inputs(workload.model, workload.input_shapes, rows), None
-    return pack_batch(workload, inputs, targets or _random_targets(workload))
+        inputs, targets = random_inputs(workload.model, workload.input_shapes, len(rows)), None
+        pad_some_rows(workload.model, inputs)
+    return _pack_batch(workload, inputs, targets or _random_targets(workload), weights)
 
 
 def _random_targets(workload: Workload) -> list[np.ndarray]:

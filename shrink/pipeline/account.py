@@ -1,12 +1,11 @@
 """What each pass did for a chosen plan, or why it did nothing."""
 
-import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shrink.estimator.simulate import Simulation
 from shrink.pipeline.bench import Bench
-from shrink.planner.candidates import flatten, passes_of
+from shrink.planner.candidates import flatten, only, passes_of
 from shrink.planner.ladder import Choice
 from shrink.planner.rewrites import Declined, Rewrite
 from shrink.runtime.plan import Block, Schedule
@@ -14,6 +13,7 @@ from shrink.runtime.plan import Block, Schedule
 _ORDER = ("microbatch", "chunk", "tile", "recompute", "lean-update")
 # Worth a note: the approximate way to split BatchNormalization would take this share of the time.
 _MUCH_FASTER = 0.75
+_MOST_OBSTACLES = 4
 
 
 def applied(bench: Bench, choice: Choice, described: Sequence[Rewrite]) -> list[dict[str, Any]]:
@@ -53,6 +53,21 @@ def skipped(bench: Bench, choice: Choice) -> list[dict[str, str]]:
     return [{"name": name, "reason": reason(name)} for name in bench.passes if name not in used]
 
 
+def obstacles(bench: Bench) -> list[str]:
+    """The user's code that exact passes had to leave whole, and why."""
+    variant = bench.variant(())
+    if all(name in bench.excluded for name in ("recompute", "microbatch")):
+        return []
+    rows = bench.proposal((), "microbatch")
+    reason = rows.reason if isinstance(rows, Declined) else rows.why_no_loop
+    is_obstacle = "microbatch" not in bench.excluded and variant.workload.batch_size > 1
+    found = [f"The step cannot run in micro-batches: {reason}."] if reason and is_obstacle else []
+    for node in variant.layout.nodes if len(variant.layout.nodes) > 1 else ():
+        if reason := variant.layout.executor.effects(node).why_not_replayable:
+            found.append(f"The layer '{node.name}' cannot be recomputed: {reason}.")
+    return found[:_MOST_OBSTACLES]
+
+
 def statistics_note(bench: Bench, choice: Choice) -> list[str]:
     """Mentions per-micro-batch statistics where they would be much faster."""
     chosen = choice.trial.candidate
@@ -83,20 +98,7 @@ def _scheduled(bench: Bench, choice: Choice) -> Iterator[tuple[Rewrite, Simulati
             rewrite = bench.proposal(choice.stack, name).rungs[0]
         else:
             rewrite = _describe(name, schedule, [node.name for node in variant.layout.nodes])
-        yield rewrite, variant.estimate(_only(schedule, so_far), "lean-update" in so_far)
-
-
-def _only(schedule: Schedule, names: set[str]) -> Schedule:
-    def kept(blocks: tuple[Block, ...]) -> Iterator[Block]:
-        for block in blocks:
-            if names.isdisjoint(passes_of(block)):
-                yield from kept(block.inner)
-            else:
-                tile = block.tile if "tile" in names else ()
-                yield dataclasses.replace(block, inner=tuple(kept(block.inner)), tile=tile)
-
-    head: dict[str, Any] = {} if "chunk" in names else {"head_start": None, "head_rows": None}
-    return dataclasses.replace(schedule, blocks=tuple(kept(schedule.blocks)), **head)
+        yield rewrite, variant.estimate(only(schedule, so_far), "lean-update" in so_far)
 
 
 def _describe(name: str, schedule: Schedule, nodes: Sequence[str]) -> Rewrite:

@@ -24,6 +24,7 @@ from shrink.planner.rewrites import TIERS, Declined, Ladder, Rewrite, Tier
 from shrink.planner.search import Trial, search
 from shrink.runtime import internals
 from shrink.runtime.factored import factorable_nodes
+from shrink.runtime.model import has_own_compile
 from shrink.runtime.plan import Schedule
 
 # Each of these works on the result of those before it. Other passes follow, by name.
@@ -82,6 +83,12 @@ class Bench:
         try:
             self.before = self._root.estimate()
         except (ValueError, TypeError, AttributeError, tf.errors.OpError) as error:
+            if any(map(internals.remat_mode, internals.all_layers(workload.model))):
+                raise InputError(
+                    "The model was built under keras.RematScope, and Keras cannot trace its "
+                    f"training step on TensorFlow: {first_line(error)} Build it without that "
+                    "scope. shrink recomputes by itself."
+                ) from error
             raise InputError(
                 f"The model's training step cannot be traced: {first_line(error)} Check that `fit` "
                 "works on it, or give data, so that the shapes of the targets are known."
@@ -119,6 +126,9 @@ class Bench:
         if name not in variant.proposals:
             layout = [variant.layout] if isinstance(each, SchedulePass) else []
             variant.proposals[name] = each.propose(variant.workload, *layout)
+            is_lean = name == _LEAN and isinstance(variant.proposals[name], Ladder)
+            if is_lean and (reason := variant.layout.objective.obstacle):
+                variant.proposals[name] = Declined(f"the model takes Keras's own step, as {reason}")
         return variant.proposals[name]
 
     def names(self, tier: Tier) -> Sequence[str]:
@@ -191,7 +201,7 @@ def _exclusion(name: str, each: Any, workload: Workload, options: Options) -> st
     if isinstance(each, SchedulePass):
         has_graph = internals.is_stock_graph(own)
         return None if has_graph else "the model has its own training step and its own `call`"
-    if name == "optimizer-state" and "compile" not in vars(type(own)):
+    if name == "optimizer-state" and not has_own_compile(own):
         return None
     return "the model has its own training step, which may rely on the layers and optimizer it has"
 

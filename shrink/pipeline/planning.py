@@ -13,6 +13,7 @@ from shrink.estimator.profiles import default_reserve
 from shrink.estimator.simulate import Simulation
 from shrink.graph.workload import Workload
 from shrink.options import Options
+from shrink.pipeline.account import obstacles
 from shrink.pipeline.bench import Bench
 from shrink.planner.ladder import Planner
 from shrink.runtime import internals
@@ -48,6 +49,7 @@ def nothing_fits(bench: Bench, budget: int, options: Options) -> BudgetError:
         # Rounded up, so that the printed figure is itself within reach.
         f"The smallest budget within reach is {format_size(smallest * 1.005)}.",
     ]
+    lines += obstacles(bench)
     if workload.own_step is not None:
         reasons = {reason for reason in bench.excluded.values() if "own training step" in reason}
         lines += [f"Passes were left out because {reason}." for reason in sorted(reasons)]
@@ -81,5 +83,5 @@ def undistributed(workload: Workload) -> Workload:
     with internals.deferred_weights(), keras.saving.custom_object_scope(classes):
         twin = keras.models.clone_model(workload.model, recursive=True)
     optimizer = internals.copy_optimizer_settings(workload.optimizer)
-    own_step = workload.own_step and twin
+    own_step = workload.own_step and (twin.layers[-1] if workload.wraps_call else twin)
     return dataclasses.replace(workload, model=twin, optimizer=optimizer, own_step=own_step)

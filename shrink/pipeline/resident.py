@@ -9,7 +9,7 @@ import tensorflow as tf
 from shrink import card
 from shrink.graph.assemble import optimizers_of
 from shrink.runtime import internals
-from shrink.runtime.model import variable_bytes
+from shrink.runtime.allowance import variable_bytes
 from shrink.sizes import format_size
 
 
@@ -46,6 +46,9 @@ def adopt_optimizer_state(model: keras.Model, original: keras.Model) -> list[str
             for variable, source in zip(new.variables, old.variables, strict=True):
                 if variable.name != "learning_rate":
                     internals.share_storage(variable, source)
+        if outer is not new and old_optimizers[name] is not old and old_optimizers[name].built:
+            for state in ("dynamic_scale", "step_counter"):
+                getattr(outer, state).assign(getattr(old_optimizers[name], state))
         internals.materialize(outer.variables)
     return notes
 

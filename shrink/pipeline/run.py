@@ -27,8 +27,9 @@ from shrink.planner.ladder import Choice, Planner
 from shrink.planner.rewrites import Rewrite
 from shrink.reporting.contents import training_report
 from shrink.runtime import internals
+from shrink.runtime.allowance import training_bytes
 from shrink.runtime.graph import Graph
-from shrink.runtime.model import amend_plan, training_bytes
+from shrink.runtime.model import amend_plan
 from shrink.runtime.outgrown import ShrinkWarning
 from shrink.runtime.plan import Allowance
 from shrink.sizes import format_size
@@ -122,7 +123,7 @@ class Run:
             describe = getattr(self._bench.passes[rewrite.name], "describe", None)
             rewrites.append(describe(before, workload, rewrite) if describe else rewrite)
         workload = dataclasses.replace(workload, lean_update=candidate.lean_update)
-        internals.materialize((workload.own_step or workload.model).variables)
+        internals.materialize(workload.subject.variables)
         planned = self._bench.variant(choice.stack)
         after = on_one_device(lambda: planned.estimate(candidate.schedule, candidate.lean_update))
         if choice.stack:
@@ -138,10 +139,11 @@ class Run:
         if failure.cause == "memory":
             self._limit = int(min(self._limit, choice.trial.peak_bytes) * _TIGHTER)
         elif failure.cause == "schedule":
-            # The most intricate first: the next plan shows whether the others were at fault too.
-            suspects = ("tile", "chunk", "lean-update", "microbatch", "recompute")
-            name = next(name for name in suspects if name in candidate.passes)
-            bench.excluded[name] = f"it failed validation: {failure.reason}"
+            bench.excluded[failure.culprit] = f"it failed validation: {failure.reason}"
+        elif failure.cause == "copy":
+            raise ValidationError(
+                f"shrink cannot reproduce this model, whatever the plan: {failure.reason}."
+            )
         elif choice.stack:
             index = max(
                 range(len(choice.stack)), key=lambda i: choice.stack[i].tier == "structural"
@@ -180,10 +182,11 @@ class Run:
         growing = batch_bytes(workload)
         if not schedule.micro_rows:
             growing = built.after.peak_bytes - parts["weights"] - parts["optimizer"]
-        predict_rows = None
+        predict_rows, whole_outputs = None, True
         if workload.own_step is None:
             layout = variant.layout
-            if all(layout.executor.traits(node, False).independent for node in layout.nodes):
+            whole_outputs = not schedule.micro_rows or bool(layout.objective.why_outputs_whole)
+            if layout.predicts_each_row_alone():
                 positions = math.prod(layout.specs[layout.graph.outputs[0]].shape[1:-1])
                 head_rows = schedule.head_rows and max(1, schedule.head_rows // positions)
                 predict_rows = min(rows, schedule.micro_rows or rows, head_rows or rows)
@@ -196,12 +199,14 @@ class Run:
             training_bytes(model),
             None if workload.model.inputs[0].shape[0] else predict_rows,
             workload.input_shapes,
+            whole_outputs,
         )
 
     def _alerts(self, built: Built, validation: Validation | None) -> list[str]:
+        alerts = [*self._job.alerts, *(validation.unchecked if validation else ())]
         if validation and validation.quality:
-            return []
-        return [
+            return alerts
+        return alerts + [
             f"{rewrite.name} changed the model's architecture, and what that costs in quality was "
             f"not measured. {rewrite.summary} Give data to measure it, or allow only gentler tiers."
             for rewrite in built.rewrites
@@ -213,6 +218,7 @@ class Run:
     ) -> dict[str, Any]:
         bench, choice = self._bench, built.choice
         notes = [*self._job.notes, *notes, *account.statistics_note(bench, choice)]
+        notes += account.obstacles(bench) if choice.stack or choice.trial.candidate.passes else []
         notes += [f"An earlier plan, {f.plan}, failed: {f.reason}." for f in self._failures]
         return training_report(
             self._job,

@@ -1,7 +1,7 @@
 """The schedules worth trying for one version of a model."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 
 from shrink.planner.chain import Spans, Survey
 from shrink.planner.offers import Offers
@@ -39,6 +39,25 @@ def passes_of(block: Block) -> list[str]:
     if block.kind != "split":
         return [block.kind]
     return [name for name, used in (("microbatch", block.rows), ("tile", any(block.tile))) if used]
+
+
+def only(schedule: Schedule, names: Collection[str]) -> Schedule:
+    """The part of `schedule` that these passes make."""
+
+    def kept(blocks: tuple[Block, ...]) -> Iterator[Block]:
+        for block in blocks:
+            if not any(name in names for name in passes_of(block)):
+                yield from kept(block.inner)
+                continue
+            rows = block.rows if "microbatch" in names else None
+            tile = block.tile if "tile" in names else ()
+            yield replace(block, inner=tuple(kept(block.inner)), rows=rows, tile=tile)
+
+    if "microbatch" not in names:
+        schedule = replace(schedule, micro_rows=None, micro_statistics=False)
+    if "chunk" not in names:
+        schedule = replace(schedule, head_start=None, head_rows=None)
+    return replace(schedule, blocks=tuple(kept(schedule.blocks)))
 
 
 def list_candidates(survey: Survey, offers: Offers, micro_statistics: bool) -> list[Candidate]:

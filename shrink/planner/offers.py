@@ -15,6 +15,7 @@ class RowSplit:
     whole_step: bool  # the whole step may loop over micro-batches, exactly
     with_micro_statistics: bool  # or only if BatchNormalization sees one at a time
     runs_twice: bool  # the loss couples the rows, so that loop runs the forward pass twice
+    why_no_loop: str = ""  # where the whole step may not loop at all
 
 
 @dataclass(frozen=True)

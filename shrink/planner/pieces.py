@@ -93,7 +93,7 @@ class Pieces:
             )
             turn = 10 * self._survey.loop_seconds + 2 * kept / self._survey.bytes_per_second
             seconds = spans.seconds(index, stop) + node.forward_seconds + chunks.count * turn
-            block = Block("chunk", index, stop, length=chunks.length)
+            block = Block("chunk", index, stop, length=chunks.length, count=chunks.count)
             yield Opening(handed + kept, [Way(peak, seconds, (block,))])
 
 

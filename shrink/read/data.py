@@ -95,19 +95,57 @@ class Data:
         return np.asarray(indices, dtype=np.int64)
 
 
-def read_data(source: Any, model: keras.Model, *, loss: Any = None) -> Data:
-    """Read a file, arrays or a data set. `loss` decides between integer and one-hot labels."""
+@dataclass(frozen=True)
+class Loaded:
+    """A source that has been read once, as a generator can only be."""
+
+    contents: Any
+    batch_size: int | None  # of a data set
+    notes: list[str]
+
+
+def load_data(source: Any) -> Any:
+    if source is None or isinstance(source, Data | Loaded):
+        return source
+    if isinstance(source, str | os.PathLike):
+        source = data_sources.load_file(source)
+    if data_sources.is_data_set(source):
+        return Loaded(*data_sources.take_batches(source))
+    return Loaded(source, None, [])
+
+
+def as_fit_gives(source: Any) -> Any:
+    """The data's columns, unadapted, in the structure that `fit` would hand to a step."""
+
+    def column(values: Any) -> Any:
+        if isinstance(values, Mapping):
+            return {key: column(value) for key, value in values.items()}
+        if isinstance(values, list | tuple) and not _is_plain_list(values):
+            return tuple(map(column, values))
+        return (
+            None if values is None else columns.as_given("the step", data_sources.to_host(values))
+        )
+
+    loaded = load_data(source)
+    if isinstance(loaded, Data):
+        return None
+    if loaded.batch_size is not None:
+        return column(loaded.contents)
+    return keras.utils.pack_x_y_sample_weight(*map(column, _split(loaded.contents, [], [], [])))
+
+
+def read_data(source: Any, model: keras.Model, *, loss: Any = None, targets: bool = True) -> Data:
+    """Read a file, arrays or a data set. `loss` decides between integer and one-hot labels.
+
+    Without `targets`, the inputs do not stand in for missing ones.
+    """
     if isinstance(source, Data):
         return source
     inputs, outputs = symbolic(model)
     input_names, output_names = _names(model)
-    notes: list[str] = []
-    batch_size = None
-    if isinstance(source, str | os.PathLike):
-        source = data_sources.load_file(source)
-    if data_sources.is_data_set(source):
-        source, batch_size, notes = data_sources.take_batches(source)
-    x, y, weights = _split(source, input_names, output_names, notes)
+    loaded = load_data(source)
+    notes, batch_size = list(loaded.notes), loaded.batch_size
+    x, y, weights = _split(loaded.contents, input_names, output_names, notes)
 
     arrays = _in_order(x, input_names, "input")
     if inputs:
@@ -117,7 +155,7 @@ def read_data(source: Any, model: keras.Model, *, loss: Any = None) -> Data:
         xs = [columns.as_given(f"input {index + 1}", array) for index, array in enumerate(arrays)]
     losses = _for_each(loss, output_names)
     if y is None:
-        ys = _inputs_as_targets(xs, outputs, losses, notes)
+        ys = _inputs_as_targets(xs, outputs, losses, notes) if targets else None
     elif outputs:
         parts = zip(
             _in_order(y, output_names, "output"), output_names, outputs, losses, strict=True
@@ -171,8 +209,10 @@ def _split(
             if x_key in keys:
                 y = source[keys[y_key]] if y_key in keys else _by_name(source, outputs)
                 return source[keys[x_key]], y, weights
-        if len(source) == 1 or (not inputs and isinstance(source, dict)):
-            return [source[key] for key in sorted(source)], None, None
+        if not inputs and isinstance(source, dict):
+            return source, None, None
+        if len(source) == 1:
+            return next(iter(source.values())), None, None
         raise InputError(
             f"The data holds {sorted(source)}, and it is unclear which is the input. Name the "
             f"arrays x and y, or as the model's inputs {[names[0] for names in inputs]} and "

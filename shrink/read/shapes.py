@@ -12,6 +12,7 @@ from shrink.errors import InputError, first_line
 from shrink.graph.workload import Shape
 from shrink.runtime import internals
 from shrink.runtime.graph import Graph
+from shrink.runtime.model import planned_inputs
 
 if TYPE_CHECKING:
     from shrink.read.data import Data
@@ -72,6 +73,8 @@ def input_shapes(model: keras.Model, given: Any, data: "Data | None") -> tuple[S
 
 def _shapes_at_build(model: keras.Model) -> list[tuple[int | None, ...]]:
     """A subclassed model remembers the shapes with which it was first called."""
+    if (known := planned_inputs(model)) is not None:
+        return [tuple(tensor.shape[1:]) for tensor in keras.tree.flatten(known)]
     config = model.get_build_config() or {}
     shapes = config.get("input_shape", next(iter(config.get("shapes_dict", {}).values()), None))
     found: list[tuple[int | None, ...]] = []

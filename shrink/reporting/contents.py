@@ -48,11 +48,17 @@ def training_report(
         "after": {**memory_of(after), "slowdown": round(after.seconds / before.seconds, 3)},
         "passes": passes,
         "skipped": skipped,
-        "validation": validation and dataclasses.asdict(validation),
+        "validation": validation and _validation(validation),
         "export": None,
         "notes": notes,
         "warnings": alerts,
     }
+
+
+def _validation(validation: "Validation") -> dict[str, Any]:
+    found = dataclasses.asdict(validation)
+    del found["unchecked"]  # these are among the warnings
+    return found
 
 
 def inference_report(job: "Job", plan: "InferencePlan") -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Loops over the rows of a batch, and adds up the gradients."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -90,22 +90,26 @@ def _fold_unsorted(count: Size, step: Callable[[tf.Tensor, Any], Any], initial: 
 
 
 class Accumulator:
-    """Dense gradients are added. Sparse ones are kept side by side, as one batch gives them."""
+    """Dense gradients are added. Sparse ones are kept side by side, as one batch gives them.
+
+    `sparse` tells for each such weight whether all rows look up the same slices, as of a table of
+    positions. Those are added too.
+    """
 
     def __init__(
         self,
         weights: Mapping[int, tf.Tensor],
-        sparse: Collection[int],
+        sparse: Mapping[int, bool],
         total: Size,
         most: int,
         after: Sequence[tf.Tensor | None],
     ) -> None:
-        self._weights = weights
+        self._weights, self._sparse = weights, sparse
         self._reached: set[int] = set()
         self._looped: dict[int, int | None] = {}  # the slices in a piece
         self._left_over: dict[int, tuple[tf.Tensor, tf.Tensor]] = {}
         pieces, ready = _whole_pieces(total, most), [t for t in after if t is not None]
-        self._pieces = pieces if isinstance(pieces, int) else None
+        self._pieces = pieces
         self.initial = {
             key: (
                 tf.TensorArray(weight.dtype, pieces, element_shape=[None, *weight.shape[1:]]),
@@ -143,10 +147,16 @@ class Accumulator:
         if not isinstance(total, tuple):
             return total
         groups = [[array.concat() for array in total]] if key in self._looped else []
-        if self._pieces and (count := self._looped.get(key)):  # so that the estimator knows it
+        if (
+            isinstance(self._pieces, int) and self._pieces and (count := self._looped.get(key))
+        ):  # so that the estimator knows it
             for part in groups[0]:
                 part.set_shape([self._pieces * count, *part.shape[1:]])
         groups += [list(self._left_over[key])] if key in self._left_over else []
         values, indices = (tf.concat(parts, axis=0) for parts in zip(*groups, strict=True))
+        if self._sparse[key]:
+            runs = self._pieces + (key in self._left_over)
+            values = tf.reduce_sum(tf.reshape(values, [runs, -1, *values.shape[1:]]), axis=0)
+            indices = tf.reshape(indices, [runs, -1])[0]
         shape = tf.constant(self._weights[key].shape.as_list(), tf.int64)
         return tf.IndexedSlices(values, indices, shape)

@@ -12,7 +12,7 @@ import tensorflow as tf
 from shrink.runtime import convolution, internals
 from shrink.runtime.graph import Node
 from shrink.runtime.snapshot import together
-from shrink.runtime.traits import is_stock
+from shrink.runtime.stock import CONVOLUTIONS, is_plain
 
 Values = MutableMapping[int, Any]
 
@@ -20,18 +20,14 @@ Values = MutableMapping[int, Any]
 def run_node(node: Node, values: Values, training: bool | None) -> None:
     layer, x = node.operation, values[node.inputs[0]] if node.inputs else None
     is_traced = tf.is_symbolic_tensor(x) and not internals.tracing_for_xla()
-    if not is_traced or not _is_plain(layer) or internals.mask_of(x) is not None:
+    if not is_traced or not is_plain(layer) or internals.mask_of(x) is not None:
         node.run(values, training)
-    elif "Conv" in type(layer).__name__ and "LSTM" not in type(layer).__name__:
+    elif type(layer) in CONVOLUTIONS:
         _convolve_in_turn(node, values, training)
     elif _pools_by_bands(layer, x):
         values[node.outputs[0]] = _pool_by_bands(layer, x)
     else:
         node.run(values, training)
-
-
-def _is_plain(layer: Any) -> bool:
-    return is_stock(layer) and isinstance(layer, keras.Layer) and not layer.activity_regularizer
 
 
 def _convolve_in_turn(node: Node, values: Values, training: bool | None) -> None:

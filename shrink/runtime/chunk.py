@@ -1,7 +1,8 @@
 """Runs one layer along its sequence axis in pieces: attention, recurrence, frames."""
 
 import inspect
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, MutableMapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -12,18 +13,33 @@ from shrink.runtime import internals
 from shrink.runtime.graph import Node
 from shrink.runtime.grid import Piece
 from shrink.runtime.piecewise import Piecewise
+from shrink.runtime.plan import Block
 from shrink.runtime.recompute import recompute
-from shrink.runtime.traits import is_stock
-from shrink.runtime.windows import Extent, divide, size_of
+from shrink.runtime.stock import is_stock
+from shrink.runtime.traits import Traits
+from shrink.runtime.windows import Extent, Size, divide, larger, size_of, smaller
 
 _RECURRENT: tuple[type, ...] = (layers.LSTM, layers.GRU, layers.SimpleRNN)
 _RECURRENT += (layers.ConvLSTM1D, layers.ConvLSTM2D, layers.ConvLSTM3D)
+MOST_STRETCHES = 12  # each stretch of a recurrent layer is traced on its own
+
+
+@dataclass(frozen=True)
+class _Chunked:
+    """One call of a layer in a chunk block."""
+
+    length: int
+    count: int  # of a recurrent layer's stretches, where the number of steps is free
+    variables: Sequence[keras.Variable]
+    training: bool | None
 
 
 def chunk_kind(node: Node) -> str | None:
     """ "queries", "steps" or "frames", if the node is a layer that can run in such pieces."""
     layer = node.operation
     if not is_stock(layer) or getattr(layer, "activity_regularizer", None) is not None:
+        return None
+    if "call" in vars(layer):
         return None
     if type(layer) is layers.MultiHeadAttention:
         config = layer.get_config()
@@ -41,50 +57,72 @@ def chunk_kind(node: Node) -> str | None:
     return "steps" if _is_recurrent(layer) else None
 
 
+def may_chunk(node: Node, traits: Traits) -> bool:
+    is_pure = traits.independent and traits.replayable and not (traits.penalty or traits.gathers)
+    return is_pure and chunk_kind(node) is not None
+
+
 def _is_recurrent(layer: Any) -> bool:
     return type(layer) in _RECURRENT and not layer.stateful and layer.activity_regularizer is None
 
 
 def run_chunked(
-    node: Node, values: MutableMapping[int, Any], length: int, training: bool | None
+    node: Node,
+    values: MutableMapping[int, Any],
+    block: Block,
+    variables: Sequence[keras.Variable],
+    training: bool | None,
 ) -> None:
     layer, mode = node.operation, node.is_training(training)
+    how = _Chunked(block.length or 1, block.count or MOST_STRETCHES, variables, mode)
     args, kwargs = node.bind(values)
     kwargs.pop("training", None)
     given = inspect.signature(layer.call).bind(*args, **kwargs).arguments
     ways: dict[Any, Any] = {"queries": _attention, "steps": _recurrence, "frames": _frames}
-    results = ways[chunk_kind(node)](layer, length, mode, **given)
+    results = ways[chunk_kind(node)](layer, how, **given)
     values.update(zip(node.outputs, keras.tree.flatten(results), strict=True))
 
 
 def _along_time(
     function: Callable[[Piece, list[Any]], Any],
-    layer: keras.Layer,
-    length: int,
+    how: _Chunked,
     inputs: list[Any],
     cut: list[bool],
 ) -> Any:
     placement = {1: Extent(size_of(inputs[0], 1))}
     return Piecewise(
         lambda piece, parts, _: ([function(piece, parts)], {}),
-        {1: divide(placement.values(), length)},
+        {1: divide(placement.values(), how.length)},
         [placement if is_cut else {} for is_cut in cut],
         [placement],
-        layer.variables,
+        how.variables,
     )(inputs)[0]
 
 
-def _frames(layer: Any, length: int, training: bool | None, inputs: Any, mask: Any = None) -> Any:
+def _frames(layer: Any, how: _Chunked, inputs: Any, mask: Any = None) -> Any:
     def run(_: Piece, parts: list[Any]) -> Any:
-        return layer(parts[0], mask=parts[1], training=training)
+        frames, kept = parts
+        if frames.shape[1] is not None:
+            return layer(frames, mask=kept, training=how.training)
+        # Keras's loop over a free number of frames counts the rows instead. So frames become rows.
+        folded = [None if t is None else _reshaped(t, [-1], 2) for t in parts]
+        internals.set_mask(*folded)
+        output = layer.layer(folded[0], training=how.training)
+        output = _reshaped(output, [size_of(frames, 0), size_of(frames, 1)], 1)
+        internals.set_mask(output, kept)
+        return output
 
-    return _along_time(run, layer, length, [inputs, mask], [True, True])
+    return _along_time(run, how, [inputs, mask], [True, True])
+
+
+def _reshaped(tensor: tf.Tensor, lead: list[Size], replaced: int) -> tf.Tensor:
+    """With `lead` in place of its first `replaced` axes."""
+    return tf.reshape(tensor, [*lead, *(size_of(tensor, a) for a in range(replaced, tensor.ndim))])
 
 
 def _attention(
     layer: Any,
-    length: int,
-    training: bool | None,
+    how: _Chunked,
     query: Any,
     value: Any,
     key: Any = None,
@@ -127,10 +165,10 @@ def _attention(
         mask = None
         for other in allowed:
             mask = other if mask is None else mask & other
-        return internals.attend(layer, parts[0], parts[1], parts[2], mask, training)
+        return internals.attend(layer, parts[0], parts[1], parts[2], mask, how.training)
 
     cut = [True, False, False, *(mask.shape[1] != 1 for mask in masks)]
-    output = layer.output_dense(_along_time(run, layer, length, [*projected, *masks], cut))
+    output = layer.output_dense(_along_time(run, how, [*projected, *masks], cut))
     internals.set_mask(output, carried)
     return output
 
@@ -140,26 +178,21 @@ def _swap_heads(mask: tf.Tensor) -> tf.Tensor:
 
 
 def _recurrence(
-    layer: Any,
-    length: int,
-    training: bool | None,
-    sequences: Any,
-    initial_state: Any = None,
-    mask: Any = None,
+    layer: Any, how: _Chunked, sequences: Any, initial_state: Any = None, mask: Any = None
 ) -> Any:
     steps = sequences.shape[1]
     mask = internals.mask_of(sequences) if mask is None else keras.tree.flatten(mask)[0]
-    if steps is None or steps <= length:
-        return layer(sequences, initial_state=initial_state, mask=mask, training=training)
+    if steps is not None and steps <= how.length:
+        return layer(sequences, initial_state=initial_state, mask=mask, training=how.training)
     if isinstance(layer, layers.Bidirectional):
         forward, backward = (
-            _recurrence(half, length, training, sequences, mask=mask)
+            _recurrence(half, how, sequences, mask=mask)
             for half in (layer.forward_layer, layer.backward_layer)
         )
         backward = tf.reverse(backward, [1]) if layer.return_sequences else backward
         results = keras.tree.flatten(_merge(layer.merge_mode, forward, backward))
     else:
-        results = _stretches(layer, length, training, sequences, initial_state, mask)
+        results = _stretches(layer, how, sequences, initial_state, mask)
     masks = keras.tree.flatten(
         layer.compute_mask(sequences, mask) if layer.supports_masking else None
     )
@@ -176,46 +209,77 @@ def _merge(mode: str | None, forward: tf.Tensor, backward: tf.Tensor) -> Any:
     return forward * backward if mode == "mul" else (forward, backward)
 
 
-def _stretch_sizes(steps: int, length: int) -> list[int]:
-    """About `length` each. They differ, or XLA would allocate all their lists at once."""
-    count = -(-steps // length)
-    spread = steps // count >= 2 * count
-    sizes = [steps // count + spread * (index - count // 2) for index in range(count - 1)]
+def _stretch_sizes(steps: Size, count: int) -> list[Size]:
+    """About equal. They differ, or XLA would allocate all their lists at once.
+
+    The first is never empty, and no other is unless there are fewer steps than stretches.
+    """
+    spread = smaller(steps // count // (2 * count), 1)
+    each, extra = steps // count, steps % count * (1 - spread)
+    sizes = [
+        each + smaller(larger(extra - index, 0), 1) + spread * (index - count // 2)
+        for index in range(count - 1)
+    ]
     return [*sizes, steps - sum(sizes)]
 
 
 def _stretches(
-    layer: Any, length: int, training: bool | None, sequences: Any, states: Any, mask: Any
+    layer: Any, how: _Chunked, sequences: Any, states: Any, mask: Any
 ) -> list[tf.Tensor]:
     """Each stretch is recomputed from the state before it. All draw the same dropout masks."""
-    dtype, steps = layer.compute_dtype, sequences.shape[1]
+    dtype, steps = layer.compute_dtype, size_of(sequences, 1)
     if states is None:
         states = layer.get_initial_state(batch_size=size_of(sequences, 0))
     states = [tf.cast(state, dtype) for state in keras.tree.flatten(states)]
-    sizes = _stretch_sizes(steps, length)
-    pieces = tf.split(tf.cast(sequences, dtype), sizes, axis=1)
-    masks = [None] * len(sizes) if mask is None else tf.split(tf.cast(mask, tf.bool), sizes, axis=1)
-    order = list(zip(pieces, masks, strict=True))[:: -1 if layer.go_backwards else 1]
+    sizes = _stretch_sizes(steps, -(-steps // how.length) if isinstance(steps, int) else how.count)
+    direction = -1 if layer.go_backwards else 1
+
+    def cut(tensor: tf.Tensor) -> list[tf.Tensor]:
+        parts = tf.split(tensor, sizes[::direction], axis=1)[::direction]
+        for part in parts:  # sizes that are tensors lose the shape
+            part.set_shape([tensor.shape[0], None, *tensor.shape[2:]])
+        return list(parts)
 
     def run(parts: list[Any]) -> list[Any]:
+        piece, piece_mask, *before = parts
+        size = size_of(piece, 1)
+        if not isinstance(size, int):  # a stretch with no steps runs one, to no effect
+            piece, piece_mask = (_at_least_one_step(t, size) for t in (piece, piece_mask))
         last, every, after = internals.run_recurrence(
-            layer, parts[0], parts[2:], parts[1], training
+            layer, piece, before, piece_mask, how.training
         )
-        return [every if layer.return_sequences else last[:, None], *after]
+        output = every if layer.return_sequences else last[:, None]
+        if isinstance(size, int):
+            return [output, *after]
+        return [output, *(tf.where(size > 0, *pair) for pair in zip(after, before, strict=True))]
 
+    pieces = cut(tf.cast(sequences, dtype))
+    masks = [None] * len(sizes) if mask is None else cut(tf.cast(mask, tf.bool))
     outputs: list[tf.Tensor] = []
-    for number, (piece, piece_mask) in enumerate(order, start=1):
+    for number, (piece, piece_mask, size) in enumerate(zip(pieces, masks, sizes, strict=True), 1):
         output, *states = recompute(
-            run, [piece, piece_mask, *states], [], layer.variables, commit=number == len(order)
+            run, [piece, piece_mask, *states], [], how.variables, commit=number == len(sizes)
         )
         if piece_mask is not None and outputs and not layer.zero_output_for_mask:
             # A masked step repeats the last output, which may lie in the stretch before.
-            seen = tf.cumsum(
-                tf.cast(piece_mask[:, :: -1 if layer.go_backwards else 1], tf.int32), 1
-            )
+            piece_mask = _at_least_one_step(piece_mask, size)
+            seen = tf.cumsum(tf.cast(piece_mask[:, ::direction], tf.int32), 1)
             seen = (seen if layer.return_sequences else seen[:, -1:]) > 0
             seen = seen[(..., *[None] * (output.shape.rank - 2))]
             output = tf.where(seen, output, outputs[-1][:, -1:])
+        if outputs and not (isinstance(size, int) or layer.return_sequences):
+            output = tf.where(size > 0, output, outputs[-1])
         outputs.append(output)
     result = tf.concat(outputs, axis=1) if layer.return_sequences else outputs[-1][:, 0]
+    if layer.return_sequences and not isinstance(steps, int):
+        result = result[:, :steps]  # the empty stretches come last
     return [result, *states] if layer.return_state else [result]
+
+
+def _at_least_one_step(tensor: Any, size: Size) -> Any:
+    if tensor is None or isinstance(size, int):
+        return tensor
+    padding = [[0, larger(1 - size, 0) if axis == 1 else 0] for axis in range(tensor.shape.rank)]
+    padded = tf.pad(tensor, padding, constant_values=tf.ones((), tensor.dtype))
+    padded.set_shape([tensor.shape[0], None, *tensor.shape[2:]])
+    return padded

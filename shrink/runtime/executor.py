@@ -8,23 +8,25 @@ import keras
 
 from shrink.runtime import internals
 from shrink.runtime.calls import Values, run_node
-from shrink.runtime.chunk import run_chunked
+from shrink.runtime.chunk import may_chunk, run_chunked
 from shrink.runtime.graph import Graph, Node
 from shrink.runtime.locality import Local, is_spatial, links_along, locality
 from shrink.runtime.outgrown import warn_outgrown
 from shrink.runtime.plan import Block, Plan
 from shrink.runtime.recompute import recompute
 from shrink.runtime.split import Split, may_split
-from shrink.runtime.traits import Traits, traits_of
+from shrink.runtime.traits import Effects, Traits, effects_of, traits_of
 from shrink.runtime.windows import measure
 
 
 class Executor:
-    def __init__(self, model: keras.Model, plan: Plan) -> None:
-        self.graph = Graph(model)
-        self._plan = plan
+    """With the real number of `rows`, as in planning, its proofs are more thorough."""
+
+    def __init__(self, graph: Graph, plan: Plan, rows: int | None = None) -> None:
+        self.graph, self._plan, self._rows = graph, plan, rows
         self._locals: dict[Node, Local | None] = {}
-        self._traits: dict[tuple[Any, ...], Traits] = {}
+        self._effects: dict[Any, Effects] = {}
+        self._traits: dict[Any, Traits] = {}
         if plan.order:
             by_name = {node.name: node for node in self.graph.nodes}
             if set(by_name) != set(plan.order):
@@ -35,11 +37,20 @@ class Executor:
                 )
             self.graph.nodes = [by_name[name] for name in plan.order]
 
+    def forget_proofs(self) -> None:
+        for known in (self._locals, self._effects, self._traits):
+            known.clear()
+
+    def effects(self, node: Node, training: bool = True) -> Effects:
+        if (key := _condition(node, training)) not in self._effects:
+            thorough = self._rows is not None
+            self._effects[key] = effects_of(node, self.graph, training, thorough=thorough)
+        return self._effects[key]
+
     def traits(self, node: Node, training: bool = True) -> Traits:
-        frozen = tuple(layer.trainable for layer in internals.all_layers(node.operation))
-        key = (node, training, frozen)
-        if key not in self._traits:
-            self._traits[key] = traits_of(node, self.graph, training)
+        if (key := _condition(node, training)) not in self._traits:
+            effects, rows = self.effects(node, training), self._rows
+            self._traits[key] = traits_of(node, self.graph, training, effects=effects, length=rows)
         return self._traits[key]
 
     def local(self, node: Node) -> Local | None:
@@ -91,24 +102,42 @@ class Executor:
 
     def _run_block(self, block: Block, values: Values, training: bool | None) -> None:
         nodes = self.graph.nodes[block.start : block.stop]
-        if block.kind == "chunk":
-            run_chunked(nodes[0], values, block.length or 1, training)
-        elif block.kind == "split" and self._can_split(nodes, training):
-            locals_ = [local for node in nodes if any(block.tile) and (local := self.local(node))]
-            Split(block, self.graph, locals_, training).run(values)
-        elif block.kind == "recompute":
-            self._recompute(block, nodes, values, training)
-        else:
+        if cause := self._obstacle(block, nodes, training):
             if training:
-                warn_outgrown(f"the layers from '{nodes[0].name}' on can no longer run in pieces")
-            self._run_span(block.start, block.stop, (), values, training, {})
+                warn_outgrown(cause)
+            self._run_span(block.start, block.stop, block.inner, values, training, {})
+            return
+        variables = [v for node in nodes for v in self.effects(node, bool(training)).variables]
+        if block.kind == "chunk":
+            run_chunked(nodes[0], values, block, variables, training)
+        elif block.kind == "split":
+            locals_ = [local for node in nodes if any(block.tile) and (local := self.local(node))]
+            Split(block, self.graph, locals_, variables, training).run(values)
+        else:
+            self._recompute(block, variables, values, training)
 
-    def _can_split(self, nodes: Sequence[Node], training: bool | None) -> bool:
-        """Unfreezing a layer can make it couple the rows that the plan splits."""
-        return all(may_split(n, self.traits(n, bool(training)), training) for n in nodes)
+    def _obstacle(self, block: Block, nodes: Sequence[Node], training: bool | None) -> str:
+        """Why the block would not be exact. A layer can change after planning, as by unfreezing."""
+        for node in nodes:
+            reason = self.effects(node, bool(training)).why_not_replayable
+            if not reason and block.kind != "recompute":
+                traits = self.traits(node, bool(training))
+                if block.kind == "chunk":
+                    is_exact = may_chunk(node, traits)
+                else:
+                    is_exact = may_split(node, traits, training)
+                    is_exact = is_exact and not (any(block.tile) and self.local(node) is None)
+                reason = "" if is_exact else traits.why_coupled or "it has changed"
+            if reason:
+                return f"the layer '{node.name}' can no longer run in parts or twice, as {reason}"
+        return ""
 
     def _recompute(
-        self, block: Block, nodes: Sequence[Node], values: Values, training: bool | None
+        self,
+        block: Block,
+        variables: Sequence[keras.Variable],
+        values: Values,
+        training: bool | None,
     ) -> None:
         taken, handed = self.graph.boundary(block.start, block.stop)
 
@@ -117,8 +146,8 @@ class Executor:
             self._run_span(block.start, block.stop, block.inner, inner, training, {})
             return [inner[slot] for slot in handed]
 
+        nodes = self.graph.nodes[block.start : block.stop]
         layers = [layer for node in nodes for layer in internals.all_layers(node.operation)]
-        variables = [variable for node in nodes for variable in node.variables]
         outputs = recompute(run, [values[slot] for slot in taken], layers, variables)
         values.update(zip(handed, outputs, strict=True))
 
@@ -176,6 +205,12 @@ class Executor:
             measure(links_along(axis, nodes, locals_, self.graph), sizes) is not None
             for axis in range(len(locals_[0].reaches))
         )
+
+
+def _condition(node: Node, training: bool) -> Any:
+    """What a proof depends on that can change between two steps."""
+    trainable = tuple(layer.trainable for layer in internals.all_layers(node.operation))
+    return node, training, trainable, len(node.variables)
 
 
 def _has_reach(local: Local | None) -> bool:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -12,22 +11,21 @@ import tensorflow as tf
 from shrink.runtime import internals
 from shrink.runtime.calls import Values
 from shrink.runtime.graph import Graph, Node
+from shrink.runtime.stock import is_plain
 from shrink.runtime.updates import OuterProduct, is_large
 
 _ELEMENTWISE = (type(None), keras.regularizers.L1, keras.regularizers.L2, keras.regularizers.L1L2)
 
 
 def factorable_nodes(graph: Graph) -> list[Node]:
-    calls = Counter(id(node.operation) for node in graph.nodes)
     return [
         node
         for node in graph.nodes
         if type(layer := node.operation) is keras.layers.Dense
-        and calls[id(layer)] == 1
+        and is_plain(layer)
         and any(layer.kernel is weight for weight in layer.trainable_weights)
         and is_large(layer.kernel)
         and layer.compute_dtype == layer.variable_dtype
-        and layer.activity_regularizer is None
         and layer.kernel.constraint is None
         and type(layer.kernel.regularizer) in _ELEMENTWISE
         and not graph.tensors[node.inputs[0]].sparse
@@ -37,9 +35,10 @@ def factorable_nodes(graph: Graph) -> list[Node]:
 class FactoredKernels:
     def __init__(self, graph: Graph | None) -> None:
         self._nodes = factorable_nodes(graph) if graph else []
-        self._inputs: dict[int, tf.Tensor] = {}
-        # By the kernel's id: the product, and the layer's input if that needs a gradient.
-        self.sources: dict[int, list[tf.Tensor]] = {}
+        # By the kernel's id, for each call of its layer.
+        self._inputs: dict[int, list[tf.Tensor]] = {}
+        # Likewise: the product, and the layer's input if that needs a gradient.
+        self.sources: dict[int, list[list[tf.Tensor]]] = {}
 
     def replacements(
         self, watch: Callable[[tf.Tensor], None]
@@ -52,8 +51,9 @@ class FactoredKernels:
             x = tf.identity(tf.cast(given, layer.compute_dtype))
             product = keras.ops.matmul(x, tf.stop_gradient(internals.current_value(layer.kernel)))
             watch(product)
-            self._inputs[id(layer.kernel)] = x
-            self.sources[id(layer.kernel)] = [product, x] if internals.is_watched(x) else [product]
+            self._inputs.setdefault(id(layer.kernel), []).append(x)
+            sources = [product, x] if internals.is_watched(x) else [product]
+            self.sources.setdefault(id(layer.kernel), []).append(sources)
             output = layer.activation(
                 product + layer.bias if layer.use_bias else tf.identity(product)
             )
@@ -63,13 +63,21 @@ class FactoredKernels:
     def complete(self, gradients: dict[int, Any], factors: dict[int, Any]) -> dict[int, Any]:
         """Add the kernels' gradients, given the gradients of `sources`."""
         gradients = dict(gradients)
-        for key, (incoming, *outgoing) in factors.items():
-            if incoming is None:
+        for key, found in factors.items():
+            calls = [
+                (x, g) for x, g in zip(self._inputs[key], found, strict=True) if g[0] is not None
+            ]
+            if not calls:
                 continue
-            x, dy = (tf.reshape(t, [-1, t.shape[-1]]) for t in (self._inputs[key], incoming))
+            # The sum of the calls' products is one product over all their rows.
+            x, dy = (
+                tf.concat([tf.reshape(t, [-1, t.shape[-1]]) for t in tensors], axis=0)
+                for tensors in ([x for x, _ in calls], [g[0] for _, g in calls])
+            )
             if gradients.get(key) is None:
-                gradients[key] = OuterProduct(x, dy, [g for g in outgoing if g is not None])
-            else:  # another layer uses this kernel too
+                outgoing = [g for _, (_, *later) in calls for g in later if g is not None]
+                gradients[key] = OuterProduct(x, dy, outgoing)
+            else:  # a block, the loss or another layer uses this kernel too
                 gradients[key] = tf.matmul(x, dy, transpose_a=True) + gradients[key]
         return gradients
 

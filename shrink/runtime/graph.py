@@ -2,14 +2,16 @@
 
 import functools
 from collections import Counter
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from shrink.runtime import internals
+from shrink.runtime.tracing import Trace
 
 
 @functools.cache
@@ -53,6 +55,7 @@ class Node:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     fixed_training: bool | None  # set where the graph, and not the caller, decides the mode
+    is_told_mode: bool = True
 
     @property
     def variables(self) -> list[keras.Variable]:
@@ -62,6 +65,8 @@ class Node:
         return [*self.operation.variables, *self.operation.metrics_variables]
 
     def is_training(self, training: bool | None) -> bool | None:
+        if not self.is_told_mode:
+            return None
         if self.fixed_training is None or (training is not None and not _modes_seen()[0]):
             return training
         return self.fixed_training
@@ -78,6 +83,8 @@ class Node:
         if isinstance(self.operation, keras.Layer) and mode is not None:
             kwargs = {**kwargs, "training": mode}
         results = keras.tree.flatten(self.operation(*args, **kwargs))
+        if len(results) > len(self.outputs):
+            results = [result for result in results if result is not None]
         values.update(zip(self.outputs, results, strict=False))
 
 
@@ -89,8 +96,22 @@ class Graph:
         self.tensors: list[keras.KerasTensor] = []  # for shapes and dtypes
         self._calls: Counter[str] = Counter()
         self._lasting_mode: bool | None = None
+        self._opened: list[tuple[keras.Model, Any]] = []
+        self._read(model)
+
+    def _read(self, model: keras.Model) -> None:
         self.inputs = tuple(self._number(tensor) for tensor in model.inputs)
         self.outputs = self._open(model, self.inputs, "", None)
+
+    def is_current(self) -> bool:
+        """False once a Sequential in it has gained or lost a layer."""
+        return all(internals.functional(model) is graph for model, graph in self._opened)
+
+    def flatten_inputs(self, x: Any) -> list[Any]:
+        return internals.standardize_inputs(self._opened[0][1], x)
+
+    def pack_outputs(self, outputs: Sequence[Any]) -> Any:
+        return pack_outputs(self._opened[0][1], outputs)
 
     def boundary(self, start: int, stop: int) -> tuple[list[int], list[int]]:
         """The tensors that `nodes[start:stop]` take from before, and those that they hand on."""
@@ -107,6 +128,7 @@ class Graph:
     def _open(
         self, model: keras.Model, inputs: tuple[int, ...], prefix: str, training: bool | None
     ) -> tuple[int, ...]:
+        self._opened.append((model, internals.functional(model)))
         slots = {id(tensor): slot for tensor, slot in zip(model.inputs, inputs, strict=True)}
 
         def to_slot(item: Any) -> Any:
@@ -135,6 +157,8 @@ class Graph:
         """Whether calling the nested model is the same as making its calls."""
         if not internals.is_stock_graph(operation) or operation.activity_regularizer is not None:
             return False
+        if type(operation).__call__ is not keras.Model.__call__:
+            return False
         args, kwargs = arguments
         extras = [value for key, value in kwargs.items() if key != "training"]
         if len(args) != 1 or any(value is not None for value in keras.tree.flatten(extras)):
@@ -146,3 +170,53 @@ class Graph:
             self.tensors[slot].dtype == inner.dtype and self.tensors[slot].ndim == inner.ndim
             for slot, inner in zip(used, operation.inputs, strict=False)
         )
+
+
+class CallGraph(Graph):
+    """A model with a `call` of its own, as one node, for batches like `x` in one mode.
+
+    Raises `UntraceableError` if the model does not take them.
+    """
+
+    def __init__(self, model: keras.Model, x: Any, training: bool) -> None:
+        self._x, self._training = keras.tree.map_structure(_spec, x), training
+        super().__init__(model)
+
+    def _read(self, model: keras.Model) -> None:
+        def number(spec: Any) -> Any:
+            if spec is None:
+                return None
+            return Slot(self._number(keras.KerasTensor(tuple(spec.shape), spec.dtype.name)))
+
+        def call(x: Any) -> list[Any]:
+            outputs = model(x, training=self._training) if is_told else model(x)
+            self._results = keras.tree.map_structure(_spec, outputs)
+            return []
+
+        is_told = internals.takes_training(model)
+        Trace(call, self._x)
+        given, made = (keras.tree.map_structure(number, s) for s in (self._x, self._results))
+        self.inputs, self.outputs = (
+            tuple(slot.index for slot in keras.tree.flatten(slots) if slot)
+            for slots in (given, made)
+        )
+        arguments: Any = ((given,), {})
+        self.nodes = [Node(model.name, model, arguments, self.inputs, self.outputs, None, is_told)]
+
+    def flatten_inputs(self, x: Any) -> list[Any]:
+        return [tf.convert_to_tensor(leaf) for leaf in keras.tree.flatten(x) if leaf is not None]
+
+    def pack_outputs(self, outputs: Sequence[Any]) -> Any:
+        results = iter(outputs)
+        return keras.tree.map_structure(lambda spec: spec and next(results), self._results)
+
+
+def _spec(tensor: Any) -> tf.TensorSpec | None:
+    return None if tensor is None else tf.TensorSpec(tensor.shape, tensor.dtype)
+
+
+def pack_outputs(model: keras.Model, outputs: Sequence[Any]) -> Any:
+    """Flat outputs in the structure that calling the model returns."""
+    graph: Any = internals.functional(model)
+    packed = keras.tree.pack_sequence_as(graph.output, list(outputs))
+    return packed[0] if isinstance(packed, list | tuple) and len(packed) == 1 else packed

@@ -16,16 +16,18 @@ from keras.src.backend.common import global_state
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.backend.tensorflow import trainer
 from keras.src.layers import layer as keras_layer
+from keras.src.layers.rnn.conv_lstm import ConvLSTMCell as ConvLSTMCell
 from keras.src.losses.loss import unscale_loss_for_distribution
 from keras.src.models.functional import Functional as Functional
 from keras.src.saving import saving_lib, serialization_lib
 from keras.src.trainers import data_adapters
 from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.data.experimental.ops import distribute
-from tensorflow.python.eager import record
-from tensorflow.python.framework import op_def_registry, tensor_util
-from tensorflow.python.framework.ops import _gradient_registry
-from tensorflow.python.ops import control_flow_util, control_flow_util_v2, resource_variable_ops
+from tensorflow.python.eager import context, execute, record
+from tensorflow.python.framework import op_callbacks, op_def_registry, tensor_util
+from tensorflow.python.framework.ops import _gradient_registry, get_gradient_function
+from tensorflow.python.ops import control_flow_util, resource_variable_ops
 from tensorflow.python.util import _pywrap_util_port
 
 if TYPE_CHECKING:
@@ -119,7 +121,9 @@ def is_stock_graph(layer: Any) -> bool:
     """Whether `layer` is a model whose `call` just runs its graph."""
     if not isinstance(layer, keras.Model) or functional(layer) is None:
         return False
-    return type(layer).call in (Functional.call, keras.Sequential.call)
+    return type(layer).call in (Functional.call, keras.Sequential.call) and "call" not in vars(
+        layer
+    )
 
 
 def layer_calls(model: keras.Model) -> Iterator[tuple[Any, tuple[Any, ...], dict[str, Any], Any]]:
@@ -136,11 +140,26 @@ def all_layers(operation: Any) -> list[keras.Layer]:
     return operation._flatten_layers() if isinstance(operation, keras.Layer) else []
 
 
+def stateless_scope() -> Any:
+    """The innermost one, or None."""
+    return get_stateless_scope()
+
+
+def stored_dtype(variable: keras.Variable) -> str:
+    """Its `dtype` is another one wherever mixed precision casts it."""
+    return str(variable._dtype)
+
+
 def current_value(variable: keras.Variable) -> tf.Tensor:
     """The variable as a stateless scope sees it, and without mixed precision's cast."""
     scope = get_stateless_scope()
     value = scope.get_current_value(variable) if scope else None
     return tf.convert_to_tensor(variable._value if value is None else value)
+
+
+def takes_training(model: keras.Model) -> bool:
+    """Whether Keras's steps tell `model` their mode. If not, its layers run as at inference."""
+    return bool(model._call_has_training_arg)
 
 
 def standardize_inputs(model: keras.Model, inputs: Any) -> list[Any]:
@@ -192,6 +211,14 @@ def compile_arguments(model: keras.Model) -> dict[str, Any]:
     return dict(config.config) if config else {}
 
 
+def forget_compile(model: keras.Model) -> None:
+    """Undo `compile`, which by itself keeps an earlier call's loss and metrics."""
+    for name in ("optimizer", "_compile_config", "_compiled_trainable_state", "history"):
+        vars(model).pop(name, None)
+    empty = ("loss", "_compile_loss", "_compile_metrics", "_loss_tracker", "_jit_compile")
+    vars(model).update(dict.fromkeys(empty), compiled=False)
+
+
 def compiled_loss(model: keras.Model) -> Any:
     """The callable that applies `compile`'s losses and loss weights, or None."""
     return model._compile_loss
@@ -205,10 +232,6 @@ def resolved_losses(model: keras.Model) -> list[keras.losses.Loss]:
 def compiled_metrics(model: keras.Model) -> Any:
     """The Metric that holds `compile`'s metrics, or None."""
     return model._compile_metrics
-
-
-def metric_function(metric: keras.metrics.MeanMetricWrapper) -> Callable[[Any, Any], Any]:
-    return lambda y_true, y_pred: metric._fn(y_true, y_pred, **metric._fn_kwargs)
 
 
 def penalty_term(model: keras.Model, penalty: tf.Tensor) -> tf.Tensor:
@@ -254,6 +277,18 @@ def unrecorded() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def recording() -> Iterator[None]:
+    """Let new tapes work inside `unrecorded` and `tf.init_scope`, which stop all of them."""
+    was_stopped = pywrap_tfe.TFE_Py_TapeSetIsStopped()
+    pywrap_tfe.TFE_Py_TapeSetRestartOnThread()
+    try:
+        yield
+    finally:
+        if was_stopped:
+            pywrap_tfe.TFE_Py_TapeSetStopOnThread()
+
+
 def record_gradient(
     outputs: Sequence[tf.Tensor], inputs: Sequence[tf.Tensor], backward: Callable[..., Any]
 ) -> None:
@@ -273,10 +308,46 @@ def forget_custom_gradients(graph: tf.Graph) -> None:
                 _gradient_registry._registry.pop(name, None)
 
 
-def called_graph(op: tf.Operation, attribute: str, inputs: Sequence[tf.Tensor]) -> tf.Graph:
-    """The graph of the function that an attribute of a loop, branch or call names."""
-    shapes = [tensor.shape for tensor in inputs]
-    return control_flow_util_v2.get_func_graph(op, shapes, op.get_attr(attribute).name)
+def has_custom_gradient(op: tf.Operation) -> bool:
+    name = op.node_def.attr.get("_gradient_op_type")
+    return name is not None and name.s != b"PartitionedCall" and op.type != name.s.decode()
+
+
+def trace_custom_gradient(op: tf.Operation) -> tuple[list[Any], list[Any]]:
+    """Adds the gradient of `op` to its graph. Returns what it receives, and what it gives."""
+    with op.graph.as_default():
+        incoming = [
+            tf.compat.v1.placeholder(output.dtype, output.shape)
+            if output.dtype.is_floating
+            else None
+            for output in op.outputs
+        ]
+        found = get_gradient_function(op)(op, *incoming)
+        return incoming, [None if each is None else tf.convert_to_tensor(each) for each in found]
+
+
+@contextlib.contextmanager
+def replacing_results(replace: Callable[[tf.Operation], tf.Tensor | None]) -> Iterator[None]:
+    """Whatever this thread traces gets `replace(op)` for an operation's result, unless None."""
+
+    def callback(kind: str, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> Any:
+        if len(outputs) != 1 or not tf.is_symbolic_tensor(outputs[0]):
+            return None
+        result = replace(outputs[0].op)
+        return None if result is None else [result]
+
+    op_callbacks.add_op_callback(callback)
+    try:
+        yield
+    finally:
+        op_callbacks.remove_op_callback(callback)
+
+
+def run_kernel(kind: str, inputs: Sequence[Any], attrs: dict[str, Any], results: int) -> list[Any]:
+    """Run one operation eagerly, by its name."""
+    flat = tuple(item for pair in attrs.items() for item in pair)
+    found = execute.execute(kind.encode(), results, list(inputs), flat or None, context.context())
+    return list(found or ())
 
 
 def serialize_loop(loop: tf.Operation) -> None:
@@ -307,8 +378,10 @@ def run_recurrence(
     return last, every, keras.tree.flatten(after)
 
 
-def wrapped_function(metric: keras.metrics.MeanMetricWrapper) -> Any:
-    return metric._fn
+def wrapped_function(wrapper: Any) -> tuple[Any, dict[str, Any]]:
+    """The function inside a stock loss or metric, if there is one, and its keywords."""
+    function = getattr(wrapper, "fn", None) or getattr(wrapper, "_fn", None)
+    return function, dict(getattr(wrapper, "_fn_kwargs", {}))
 
 
 def set_own_trainable(layer: keras.Layer, trainable: bool) -> None:
@@ -317,27 +390,67 @@ def set_own_trainable(layer: keras.Layer, trainable: bool) -> None:
 
 
 def shallow_copy(model: keras.Model, cls: type) -> keras.Model:
-    """An instance of `cls` with `model`'s attributes, and none of its traced functions."""
-    twin: Any = object.__new__(cls)
-    twin.__dict__.update(
-        vars(model), train_function=None, test_function=None, predict_function=None
-    )
+    """An instance of `cls` with `model`'s attributes, and none of its traced functions.
+
+    What is added to one of them afterwards does not appear in the other.
+    """
+    twin: Any = keras.Layer.__new__(cls)  # which binds its `build`
+    state = {name: value for name, value in vars(model).items() if name != "build"}
+    tracker = state["_tracker"] = copy.copy(model._tracker)
+    tracker.stored_ids = {name: set(ids) for name, ids in tracker.stored_ids.items()}
+    tracker.config = {name: (test, list(items)) for name, (test, items) in tracker.config.items()}
+    for name, (_, items) in tracker.config.items():
+        is_store = state[f"_{name}"] is model._tracker.config[name][1]
+        state[f"_{name}"] = items if is_store else list(state[f"_{name}"])
+    for name, value in state.items():
+        if isinstance(value, types.MethodType) and value.__self__ is model:
+            state[name] = types.MethodType(value.__func__, twin)
+        elif name.startswith("_self_"):  # what tf.train.Checkpoint follows
+            state[name] = copy.copy(value)
+    state.update(_tracked=list(state["_tracked"]), _inbound_nodes=[], _outbound_nodes=[])
+    state.update(_losses=[], _loss_ids=set())
+    vars(twin).update(state, train_function=None, test_function=None, predict_function=None)
     return twin
 
 
-def copy_optimizer_settings(optimizer: keras.Optimizer) -> keras.Optimizer:
-    """An unbuilt twin, with what `get_config` leaves out or cannot bring back."""
+def own_variables(layer: keras.Layer) -> list[keras.Variable]:
+    """Those that no layer inside it holds."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def remat_mode(layer: keras.Layer) -> str | None:
+    """The mode of the RematScope in which the layer was made."""
+    return getattr(getattr(layer, "_remat_mode", None), "mode", None)
+
+
+def copy_optimizer_settings(optimizer: keras.Optimizer, inner: Any = None) -> keras.Optimizer:
+    """An unbuilt twin, with what `get_config` leaves out or cannot bring back.
+
+    The twin of a LossScaleOptimizer wraps `inner`, if that is given.
+    """
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        settings = {n: getattr(optimizer, n) for n in ("initial_scale", "dynamic_growth_steps")}
-        return type(optimizer)(copy_optimizer_settings(optimizer.inner_optimizer), **settings)
-    rate, stand_in = optimizer._learning_rate, object.__new__(type(optimizer))
-    # A schedule need not have a config, so the twin is given the same object.
-    vars(stand_in).update(vars(optimizer), _learning_rate=1.0 if callable(rate) else rate)
-    twin = type(optimizer).from_config(stand_in.get_config())
-    if callable(rate):
-        twin = type(optimizer)(**{**twin.get_config(), "learning_rate": rate})
-    copy_decay_exclusions(optimizer, twin)
+        inner = inner or copy_optimizer_settings(optimizer.inner_optimizer)
+        twin = type(optimizer)(inner, name=optimizer.name)
+    else:
+        rate, stand_in = optimizer._learning_rate, object.__new__(type(optimizer))
+        # A schedule need not have a config, so the twin is given the same object.
+        vars(stand_in).update(vars(optimizer), _learning_rate=1.0 if callable(rate) else rate)
+        twin = type(optimizer).from_config(stand_in.get_config())
+        if callable(rate):
+            twin = type(optimizer)(**{**twin.get_config(), "learning_rate": rate})
+        copy_decay_exclusions(optimizer, twin)
+    vars(twin).update(plain_settings(optimizer))
     return twin
+
+
+def plain_settings(optimizer: keras.Optimizer) -> dict[str, Any]:
+    """Its numbers, names and functions, whether or not its config has them."""
+    plain = (int, float, str, types.FunctionType)
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if isinstance(value, plain) and name != "built" and not name.startswith("_self_")
+    }
 
 
 def same_storage(first: keras.Variable, second: keras.Variable) -> bool:

@@ -10,13 +10,14 @@ from keras import layers
 
 from shrink.runtime.graph import Graph, Node
 from shrink.runtime.layers import Int8Conv, Int8ConvTranspose, Int8Dense
-from shrink.runtime.traits import is_stock, traits_of
+from shrink.runtime.stock import CONVOLUTIONS, classes, has_stock_activations
+from shrink.runtime.tracing import Trace, UntraceableError
+from shrink.runtime.traits import traits_of
 from shrink.runtime.windows import Link, Reach
 
 _POINTWISE = [layers.Activation, layers.ReLU, layers.LeakyReLU, layers.ELU, layers.Identity]
 _POINTWISE += [layers.Dense, layers.Add, layers.Subtract, layers.Multiply, layers.Average]
 _OVER_CHANNELS = (layers.BatchNormalization, layers.LayerNormalization, layers.Concatenate)
-_CONVOLUTIONS = ("Conv", "DepthwiseConv", "SeparableConv")
 _PLUMBING = ("Placeholder", "Identity", "Const")
 # Only the name of a convolution's class matters here, and not its rank.
 _STANDS_FOR: dict[type, type] = {
@@ -49,7 +50,7 @@ def locality(node: Node, graph: Graph) -> Local | None:
     if getattr(layer, "activity_regularizer", None) is not None:
         return None
     kind = _STANDS_FOR.get(type(layer), type(layer))
-    if is_stock(kind) and is_stock(getattr(layer, "activation", None) or kind):
+    if has_stock_activations(layer) and "call" not in vars(layer):
         found = _stock_locality(kind, layer, rank)
         if found is not None:
             spatial = is_spatial(graph.tensors[node.outputs[0]])
@@ -80,26 +81,26 @@ def _stock_locality(kind: type, layer: Any, rank: int) -> Local | None:
     if kind in _OVER_CHANNELS:
         axes = layer.axis if isinstance(layer.axis, list | tuple) else [layer.axis]
         return Local(pointwise) if list(axes) in ([-1], [rank + 1]) else None
-    if issubclass(kind, layers.Dropout):
+    if kind in classes("Dropout SpatialDropout#") and len(layer.noise_shape or ()) in (0, rank + 2):
         return Local(pointwise, "dropout")
-    if name.startswith(("GlobalAveragePooling", "GlobalMaxPooling")):
+    if kind in classes("GlobalAveragePooling# GlobalMaxPooling#"):
         return Local(pointwise, "global-max" if "Max" in name else "global-average")
     reaches = None
-    if name.startswith(_CONVOLUTIONS) and "LSTM" not in name:
+    if kind in CONVOLUTIONS:
         dilated = zip(layer.kernel_size, layer.dilation_rate, strict=True)
         spans = [(size - 1) * rate + 1 for size, rate in dilated]
         if "Transpose" not in name:
             reaches = _each(_sliding, spans, layer.strides, layer.padding)
         elif layer.output_padding is None:
             reaches = _each(_transposed, spans, layer.strides, layer.padding)
-    elif name.startswith(("MaxPooling", "AveragePooling")):
+    elif kind in classes("MaxPooling# AveragePooling#"):
         reaches = _each(_sliding, layer.pool_size, layer.strides, layer.padding)
-    elif name.startswith("UpSampling"):
+    elif kind in classes("UpSampling#"):
         blur = {"nearest": 0, "bilinear": 1}.get(getattr(layer, "interpolation", "nearest"))
         sizes = [layer.size] if rank == 1 else layer.size
         if blur is not None:
             reaches = [Reach(up=size, lead=blur * size, trail=blur * size) for size in sizes]
-    elif name.startswith(("ZeroPadding", "Cropping")):
+    elif kind in classes("ZeroPadding# Cropping#"):
         sign, edges = (1, layer.padding) if "Zero" in name else (-1, layer.cropping)
         reaches = [
             Reach(grow=sign * (lead + trail), lead=sign * lead, trail=sign * trail)
@@ -129,7 +130,11 @@ def _transposed(span: int, stride: int, padding: str) -> Reach:
 def _is_pointwise(node: Node, graph: Graph, source: Any) -> bool:
     if tuple(graph.tensors[node.outputs[0]].shape[:-1]) != tuple(source.shape[:-1]):
         return False
-    found = (traits_of(node, graph, axis=axis) for axis in range(1, len(source.shape) - 1))
+    found = (
+        traits_of(node, graph, training, axis, length=source.shape[axis])
+        for training in ((True, False) if isinstance(node.operation, keras.Layer) else (True,))
+        for axis in range(1, len(source.shape) - 1)
+    )
     return all(
         traits.independent and not (traits.random or traits.penalty or traits.gathers)
         for traits in found
@@ -142,16 +147,16 @@ def _pixel_shuffle(node: Node, graph: Graph) -> Local | None:
     if [len(tensor.shape) for tensor in tensors] != [4, 4] or node.variables:
         return None
 
-    def run(image: tf.Tensor) -> tf.Tensor:
+    def run(image: tf.Tensor) -> list[tf.Tensor]:
         values = {node.inputs[0]: image}
         node.run(values, training=True)
-        return values[node.outputs[0]]
+        return [values[node.outputs[0]]]
 
     spec = tf.TensorSpec(tensors[0].shape, tensors[0].dtype)
     try:
-        with tf.init_scope(), keras.StatelessScope():
-            traced = tf.function(run, autograph=False).get_concrete_function(spec)
-    except Exception:  # a layer that only takes its real shapes proves nothing
+        with tf.init_scope():
+            traced = Trace(run, spec)
+    except UntraceableError:  # a layer that only takes its real shapes proves nothing
         return None
     steps = [op for op in traced.graph.get_operations() if op.type not in _PLUMBING]
     if [op.type for op in steps] not in (["DepthToSpace"], ["SpaceToDepth"]):

@@ -1,83 +1,64 @@
-"""The rewritten model: the same layers as a stock one, and a plan for running them."""
+"""The rewritten model: a copy of the user's, over the same layers, with a plan for running them."""
 
-import dataclasses
 import functools
+import itertools
 import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from shrink.runtime import internals
-from shrink.runtime.executor import Executor
+from shrink.runtime import allowance, internals
 from shrink.runtime.feeding import HostFed
-from shrink.runtime.objective import Objective, pack_outputs, study
 from shrink.runtime.optimizers import compact, why_not_compact
 from shrink.runtime.outgrown import warn_outgrown
-from shrink.runtime.plan import Plan, Schedule
+from shrink.runtime.plan import Plan
+from shrink.runtime.runner import Runner
+from shrink.runtime.signature import inputs_from
 from shrink.runtime.snapshot import loops_in_turn
-from shrink.runtime.step import Step
-from shrink.runtime.updates import apply_in_blocks, why_not_in_blocks
 
 _STEP_METHODS = ("train_step", "test_step", "compute_loss", "compute_metrics", "compile")
 _KERAS_BATCH_SIZE = 32
 
 
-@dataclasses.dataclass
-class _Runtime:
-    """Kept in one object, which Keras neither tracks nor saves."""
-
-    plan: Plan
-    executor: Executor | None
-    objectives: dict[Any, Objective] = dataclasses.field(default_factory=dict)
-    requested_jit: bool | str = "auto"
-
-
 class Rewritten(HostFed):
-    """Mixed into a Keras model class, ahead of it."""
+    """Mixed into a Keras model class: ahead of Keras's, and behind the user's."""
 
-    _runtime: _Runtime | None = None
+    _shrink: Runner
+    train_function: Any
+    test_function: Any
     _stock_class: Any  # the class that this one adds a plan to
 
-    @property
-    def _plan(self) -> Plan:
-        return self._runtime.plan if self._runtime else Plan()
-
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
-        executor = self._runtime and self._runtime.executor
-        if not executor or not (self._plan.schedule.blocks or _has_free_size(self)):
-            return super().call(inputs, training=training, mask=mask)
-        flat = internals.standardize_inputs(self, inputs)
-        for tensor, given in zip(flat, keras.tree.flatten(mask), strict=False):
-            if given is not None:
-                internals.set_mask(tensor, given)
-        values = executor.run(flat, training)
-        return pack_outputs(self, [values[slot] for slot in executor.graph.outputs])
+        outputs = self._shrink.call(inputs, training, mask)
+        return super().call(inputs, training=training, mask=mask) if outputs is None else outputs
 
     def compile(self, optimizer: Any = "rmsprop", *args: Any, **kwargs: Any) -> None:
-        optimizer, plan = keras.optimizers.get(optimizer), self._plan
+        optimizer, plan = keras.optimizers.get(optimizer), self._shrink.plan
         scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
         if optimizer is not None and plan.compact_optimizer:
             inner = optimizer.inner_optimizer if scaled else optimizer
             if reason := why_not_compact(inner):
                 warn_outgrown(f"the optimizer's state cannot be kept in 8 bits: {reason}")
             elif (compacted := compact(inner)) is not inner:
-                optimizer = (
-                    type(optimizer)(compacted, **_scaling(optimizer)) if scaled else compacted
-                )
-        if optimizer is not None and plan.loss_scaling and not scaled:
+                rewrapped = scaled and internals.copy_optimizer_settings(optimizer, compacted)
+                optimizer = rewrapped or compacted
+        wanted = plan.loss_scaling and kwargs.get("auto_scale_loss", True)
+        if optimizer is not None and wanted and not scaled:
             optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
         super().compile(optimizer, *args, **kwargs)
-        if self._runtime:
-            self._runtime.objectives.clear()
-            self._runtime.requested_jit = kwargs.get("jit_compile", "auto")
+        self._shrink.forget_proofs()
+        self._shrink.requested_jit = kwargs.get("jit_compile", "auto")
 
     def get_compile_config(self) -> dict[str, Any]:
         config = dict(super().get_compile_config() or {})
-        if config and self._runtime:
+        if config and not has_own_compile(self):
             # Keras stores what "auto" meant on this machine, but the plan is for another.
-            config["jit_compile"] = self._runtime.requested_jit
+            config["jit_compile"] = self._shrink.requested_jit
+            scaled = isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer)
+            config["auto_scale_loss"] = scaled
         return config
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
@@ -87,122 +68,66 @@ class Rewritten(HostFed):
 
     @tf.autograph.experimental.do_not_convert
     def train_step(self, data: Any) -> Any:
-        self._check_sample_size(data)
-        lean = self._plan.lean_update
-        if lean and (reason := why_not_in_blocks(self.optimizer)):
-            warn_outgrown(f"weights cannot be updated in blocks: {reason}")
-            lean = False
-        gradients = self._step(data, training=True, lean=lean)
-        if gradients is None:
-            with loops_in_turn():
-                return super().train_step(data)
-        if lean:
-            apply_in_blocks(self.optimizer, gradients, self.trainable_weights)
-        elif gradients:
-            self.optimizer.apply(gradients, self.trainable_weights)
-        return self.get_metrics_result()
+        _check_batch_size(self, data)
+        if self._shrink.step(data, training=True):
+            return self.get_metrics_result()
+        with loops_in_turn():
+            return super().train_step(data)
 
     @tf.autograph.experimental.do_not_convert
     def test_step(self, data: Any) -> Any:
-        if self._step(data, training=False, lean=False) is None:
-            return super().test_step(data)
-        return self.get_metrics_result()
+        if self._shrink.step(data, training=False):
+            return self.get_metrics_result()
+        return super().test_step(data)
 
     @tf.autograph.experimental.do_not_convert
     def predict_step(self, data: Any) -> Any:
-        executor, schedule = self._runtime and self._runtime.executor, self._plan.schedule
-        if not executor or not schedule.micro_rows:
-            return super().predict_step(data)
-        inputs = internals.standardize_inputs(self, keras.utils.unpack_x_y_sample_weight(data)[0])
-        if not _is_dense(inputs):
-            return super().predict_step(data)
-        objective = Objective("mean", True, False, (), ())
-        step = Step(self, executor, schedule, objective, training=False, factor_kernels=False)
-        return pack_outputs(self, step.predict(inputs))
+        outputs = self._shrink.predict(data)
+        return super().predict_step(data) if outputs is None else outputs
 
-    def _step(self, data: Any, *, training: bool, lean: bool) -> list[Any] | None:
-        """Track the loss and metrics and return the gradients. None where Keras's step serves."""
-        runtime, schedule = self._runtime, self._plan.schedule
-        if not (runtime and runtime.executor) or has_own_step(self):
-            return None
-        if not (lean or schedule.micro_rows or schedule.head_rows):
-            return None
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
-        inputs, executor = internals.standardize_inputs(self, x), runtime.executor
-        if not _is_dense(batch := (inputs, *_as_tensors((y, sample_weight)))):
-            warn_outgrown("a batch with sparse or ragged tensors runs whole")
-            return None
-        key = (training, len(self.trainable_weights), str(tf.nest.map_structure(_layout, batch)))
-        if key not in runtime.objectives:
-            nodes = [n for n in executor.graph.nodes if training and executor.traits(n).gathers]
-            gathered = [v for node in nodes for v in node.variables if v.trainable]
-            runtime.objectives[key] = study(self, executor.graph, batch, training, gathered)
-        objective = runtime.objectives[key]
-        rows = next(tensor for tensor in inputs if tensor is not None)
-        schedule = self._safe_schedule(executor, objective, rows.shape[0], training)
-        factor = lean and not schedule.micro_rows
-        step = Step(self, executor, schedule, objective, training=training, factor_kernels=factor)
-        loss, gradients = step.run(*batch)
-        internals.track_loss(self, loss, tf.shape(rows)[0])
-        return gradients
+    def make_train_function(self, force: bool = False) -> Any:
+        if force or self.train_function is None:
+            super().make_train_function(force)
+            self.train_function = _watching(self, self.train_function)
+        return self.train_function
 
-    def _safe_schedule(
-        self, executor: Executor, objective: Objective, rows: int | None, training: bool
-    ) -> Schedule:
-        """The planned schedule, less what a later `compile` has made inexact."""
-        schedule = self._plan.schedule
-        if schedule.head_rows and not (objective.positionwise and objective.metrics_add_up):
-            warn_outgrown("with this loss or these metrics, the logits must exist whole")
-            schedule = dataclasses.replace(schedule, head_start=None, head_rows=None)
-        if not schedule.micro_rows or (rows is not None and rows <= schedule.micro_rows):
-            return dataclasses.replace(schedule, micro_rows=None)
-        for node in executor.graph.nodes:
-            traits = executor.traits(node, training)
-            separable = traits.independent or (traits.normalizes and schedule.micro_statistics)
-            if not separable or (objective.weighting == "coupled" and not traits.replayable):
-                warn_outgrown(f"the layer '{node.name}' now needs the whole batch at once")
-                return dataclasses.replace(schedule, micro_rows=None)
-        return schedule
+    def make_test_function(self, force: bool = False) -> Any:
+        if force or self.test_function is None:
+            super().make_test_function(force)
+            self.test_function = _watching(self, self.test_function)
+        return self.test_function
 
     def _check_batch(self, rows: int, training: bool) -> None:
-        allowance = self._plan.allowance
-        if allowance is None:
+        planned = self._shrink.plan.allowance
+        if planned is None:
             return
-        per_device = math.ceil(rows / self.distribute_strategy.num_replicas_in_sync)
-        more_rows = max(0, per_device - allowance.batch_size) * allowance.bytes_per_row
-        more_state = training_bytes(self) - allowance.training_bytes if training else 0
-        if training and len(self.trainable_weights) > allowance.trainable_count:
-            # Unfrozen layers also keep their activations, which the plan has not counted.
-            warn_outgrown("it has more trainable weights than planned")
-        elif more_rows + more_state > allowance.spare_bytes:
-            batch = f"its plan is for batches of {allowance.batch_size}, not {per_device}"
-            warn_outgrown(batch if more_rows else "it has more optimizer state than planned")
-
-    def _check_sample_size(self, data: Any) -> None:
-        allowance = self._plan.allowance
-        if allowance is None or not _has_free_size(self):
-            return
-        inputs = keras.tree.flatten(keras.utils.unpack_x_y_sample_weight(data)[0])
-        for tensor, planned in zip(inputs, allowance.input_shapes, strict=False):
-            size = tensor.shape[1:].num_elements() if isinstance(tensor, tf.Tensor) else None
-            growth = (size or 0) / math.prod(planned) - 1
-            if growth * (allowance.budget_bytes - allowance.spare_bytes) > allowance.spare_bytes:
-                warn_outgrown(f"its plan is for samples of shape {planned}, not {tensor.shape[1:]}")
+        rows = math.ceil(rows / self.distribute_strategy.num_replicas_in_sync)
+        cause = allowance.why_state_outgrown(self, planned) if training else None
+        more = allowance.training_bytes(self) - planned.training_bytes if training else 0
+        if cause := cause or allowance.why_too_many_rows(planned, rows, more=more):
+            self._shrink.warned.add(cause)
+            warn_outgrown(cause)
 
     def _predict_rows(self) -> int | None:
-        return self._plan.allowance.predict_rows if self._plan.allowance else None
+        planned = self._shrink.plan.allowance
+        return planned.predict_rows if planned else None
 
     def _default_batch_size(self) -> int:
-        allowance, replicas = self._plan.allowance, self.distribute_strategy.num_replicas_in_sync
-        planned = allowance.batch_size * replicas if allowance else _KERAS_BATCH_SIZE
-        return int(min(_KERAS_BATCH_SIZE, planned))
+        planned, replicas = (
+            self._shrink.plan.allowance,
+            self.distribute_strategy.num_replicas_in_sync,
+        )
+        rows = planned.batch_size * replicas if planned else _KERAS_BATCH_SIZE
+        return int(min(_KERAS_BATCH_SIZE, rows))
 
     def unscheduled(self) -> keras.Model:
-        """A stock model over the same layers."""
-        return _same_layers(self, self._stock_class)
+        """A model of the original class over the same layers."""
+        twin = copy_of(self, self._stock_class)
+        del vars(twin)["_shrink"]
+        return twin
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "shrink": self._plan.to_config()}
+        return {**super().get_config(), "shrink": self._shrink.plan.to_config()}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> keras.Model:
@@ -214,9 +139,23 @@ class Rewritten(HostFed):
         else:
             stock = keras.Model if cls._stock_class is internals.Functional else cls._stock_class
             model = stock.from_config(config, custom_objects)
-        if isinstance(model, keras.Sequential) and internals.functional(model) is None:
+        if plan.inputs and not model.built:  # Keras itself would try float32 inputs
+            model(inputs_from(plan.inputs))
+        elif isinstance(model, keras.Sequential) and internals.functional(model) is None:
             model.build(config["layers"][0]["config"]["batch_shape"])
-        return with_plan(model, plan)
+        return _planned(model, plan)
+
+
+class _Editable(Rewritten):
+    """A traced step would go on running the layers that the Sequential had."""
+
+    def add(self, layer: Any, rebuild: bool = True) -> None:
+        super().add(layer, rebuild)
+        self.train_function = self.test_function = self.predict_function = None
+
+    def pop(self, *args: Any, **kwargs: Any) -> Any:
+        self.train_function = self.test_function = self.predict_function = None
+        return super().pop(*args, **kwargs)
 
 
 @keras.saving.register_keras_serializable(package="shrink")
@@ -225,31 +164,53 @@ class RewrittenModel(Rewritten, internals.Functional):
 
 
 @keras.saving.register_keras_serializable(package="shrink")
-class RewrittenSequential(Rewritten, keras.Sequential):
+class RewrittenSequential(_Editable, keras.Sequential):
     _stock_class = keras.Sequential
 
 
-def has_own_step(model: keras.Model) -> bool:
-    """Whether the model's class decides how it is compiled, trained or scored."""
+def overrides(model: keras.Model, name: str) -> bool:
+    """Whether the model, or its class, has its own method of this name."""
     cls = getattr(model, "_stock_class", type(model))
-    return any(getattr(cls, name) is not getattr(keras.Model, name) for name in _STEP_METHODS)
+    return name in vars(model) or getattr(cls, name) is not getattr(keras.Model, name)
+
+
+def has_own_step(model: keras.Model) -> bool:
+    """Whether the model decides how it is compiled, trained or scored."""
+    return any(overrides(model, name) for name in _STEP_METHODS)
+
+
+def has_own_compile(model: keras.Model) -> bool:
+    return overrides(model, "compile")
+
+
+def copy_of(model: keras.Model, cls: type | None = None) -> keras.Model:
+    """Another model with `model`'s layers and attributes, not compiled.
+
+    A `compile` of the user's may set anything, and so cannot be undone.
+    """
+    twin = internals.shallow_copy(model, cls or type(model))
+    if not has_own_compile(model):
+        internals.forget_compile(twin)
+    return twin
 
 
 def with_plan(model: keras.Model, plan: Plan) -> keras.Model:
-    """A model that shares `model`'s layers and runs them by `plan`."""
-    cls: Any = type(model)
-    if cls in (internals.Functional, keras.Sequential):
-        cls = RewrittenSequential if cls is keras.Sequential else RewrittenModel
-    else:
-        cls = _rewritten_subclass(cls)
-    rewritten = _same_layers(model, cls)
-    executor = Executor(model, plan) if internals.is_stock_graph(model) else None
-    rewritten._runtime = _Runtime(plan, executor)
-    return rewritten
+    """A model of `model`'s class that shares its layers and runs them by `plan`."""
+    return _planned(copy_of(model), plan)
 
 
 def plan_of(model: keras.Model) -> Plan | None:
-    return model._plan if isinstance(model, Rewritten) else None
+    return model._shrink.plan if isinstance(model, Rewritten) else None
+
+
+def planned_inputs(model: keras.Model) -> Any:
+    """The inputs of a rewritten model that has no graph to state them, or None."""
+    plan = plan_of(model)
+    return inputs_from(plan.inputs) if plan and plan.inputs else None
+
+
+def runner_of(model: keras.Model) -> Runner | None:
+    return model._shrink if isinstance(model, Rewritten) else None
 
 
 def report_in(model: keras.Model) -> dict[str, Any]:
@@ -260,21 +221,17 @@ def report_in(model: keras.Model) -> dict[str, Any]:
 
 def amend_plan(model: keras.Model, **changes: Any) -> None:
     """Change what the plan records, as opposed to how it runs."""
-    model._runtime.plan = dataclasses.replace(model._plan, **changes)
+    model._shrink.amend(**changes)
 
 
-def training_bytes(model: keras.Model) -> int:
-    """The trainable weights, and the state that the optimizer has or will have for them."""
-    weights, optimizer = model.trainable_weights, getattr(model, "optimizer", None)
-    if optimizer is not None and not optimizer.built and weights:
-        with model.distribute_strategy.scope(), internals.deferred_weights():
-            optimizer = internals.copy_optimizer_settings(optimizer)
-            optimizer.build(weights)
-    return sum(map(variable_bytes, [*weights, *(optimizer.variables if optimizer else ())]))
-
-
-def variable_bytes(variable: keras.Variable) -> int:
-    return int(math.prod(variable.shape) * tf.as_dtype(variable.dtype).size)
+def _planned(model: keras.Model, plan: Plan) -> keras.Model:
+    """Give `model` itself a plan. It must be nobody else's."""
+    cls: Any = type(model)
+    has_graph, own_step = internals.is_stock_graph(model), has_own_step(model)
+    stock = {internals.Functional: RewrittenModel, keras.Sequential: RewrittenSequential}
+    object.__setattr__(model, "__class__", stock.get(cls) or _rewritten_subclass(cls))
+    vars(model)["_shrink"] = Runner(model, plan, has_graph=has_graph, own_step=own_step)
+    return model
 
 
 @functools.cache
@@ -282,53 +239,53 @@ def _rewritten_subclass(cls: Any) -> Any:
     """The user's class with shrink's runtime beneath it, so that their methods still come first."""
     base = next((b for b in (keras.Sequential, internals.Functional) if issubclass(cls, b)), None)
     stock_call = base is not None and cls.call is base.call
-    beneath = type("Rewritten", (Rewritten, base or keras.Model), {})
+    mixin = _Editable if base is keras.Sequential else Rewritten
+    beneath = type("Rewritten", (mixin, base or keras.Model), {})
 
     def get_config(self: keras.Model) -> dict[str, Any]:
         stock = keras.saving.serialize_keras_object(self.unscheduled())
         named = {key: stock[key] for key in ("module", "class_name", "registered_name")}
-        return {**stock["config"], "shrink": self._plan.to_config(), "shrink_class": named}
+        return {**stock["config"], "shrink": self._shrink.plan.to_config(), "shrink_class": named}
+
+    def from_config(_: Any, config: dict[str, Any], *args: Any, **kwargs: Any) -> keras.Model:
+        reader = RewrittenModel if "shrink" in config else cls
+        return reader.from_config(config, *args, **kwargs)
 
     members = {"__module__": __name__, "_stock_class": cls, "get_config": get_config}
+    members |= {"from_config": classmethod(from_config)}
     members |= {} if stock_call else {"call": cls.call}
     # It is saved under the registered class's name, whose from_config makes it anew.
     members["__qualname__"] = cls.__qualname__
     return type(keras.saving.get_registered_name(RewrittenModel), (cls, beneath), members)
 
 
-def _same_layers(model: keras.Model, cls: Any) -> keras.Model:
-    graph: Any = internals.functional(model)
-    if cls in (RewrittenModel, internals.Functional):
-        twin = cls(graph.input, graph.output, name=model.name)
-    elif cls in (RewrittenSequential, keras.Sequential):
-        twin = cls([*graph.inputs, *model.layers], name=model.name)
-    else:
-        # A user's constructor may take anything, so its result is copied instead.
-        twin = internals.shallow_copy(model, cls)
-        twin._runtime = None
-    twin.dtype_policy = model.dtype_policy
-    internals.set_own_trainable(twin, model.trainable)
-    return twin
-
-
-def _scaling(optimizer: keras.optimizers.LossScaleOptimizer) -> dict[str, Any]:
-    return {name: getattr(optimizer, name) for name in ("initial_scale", "dynamic_growth_steps")}
-
-
-def _has_free_size(model: keras.Model) -> bool:
-    inputs = model.inputs if internals.functional(model) else ()
-    return any(None in tensor.shape[1:] for tensor in inputs)
-
-
-def _as_tensors(values: Any) -> Any:
-    return tf.nest.map_structure(
-        lambda v: v if v is None or tf.is_tensor(v) else tf.convert_to_tensor(v), values
+def _check_batch_size(model: keras.Model, batch: Any) -> None:
+    runner = model._shrink
+    cause = runner.plan.allowance and allowance.why_batch_outgrown(
+        model, runner.plan.allowance, batch
     )
+    if cause and cause not in runner.warned:
+        runner.warned.add(cause)
+        warn_outgrown(cause)
 
 
-def _is_dense(batch: Any) -> bool:
-    return all(item is None or isinstance(item, tf.Tensor) for item in tf.nest.flatten(batch))
+def _watching(model: keras.Model, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Once sizes vary, Keras's trace knows none of them, so each batch is looked at on its way."""
 
+    def watched(batches: Any) -> Any:
+        is_distributed = isinstance(batches, tf.distribute.DistributedIterator)
+        specs = tf.nest.flatten(batches.element_spec) if hasattr(batches, "element_spec") else []
+        shapes = [spec.shape[1:] for spec in specs if isinstance(spec, tf.TensorSpec)]
+        if shapes and all(shape.is_fully_defined() for shape in shapes):
+            _check_batch_size(model, batches.element_spec)
+            return function(batches)
+        if is_distributed and not shapes:
+            return function(batches)
+        taken = list(itertools.islice(batches, model.steps_per_execution))
+        if not taken:
+            raise StopIteration
+        for batch in taken:
+            _check_batch_size(model, batch)
+        return function(taken)
 
-def _layout(tensor: tf.Tensor | None) -> Any:
-    return None if tensor is None else f"{tensor.dtype.name}{tensor.shape[1:]}"
+    return watched

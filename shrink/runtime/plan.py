@@ -3,7 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-FORMAT = 1
+# Format 1 lacks `Block.count`, `Allowance.whole_outputs` and `Plan.inputs`, and takes the defaults.
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Block:
     # split: the positions that a window owns on each spatial axis. None leaves the axis whole.
     tile: tuple[int | None, ...] = ()
     length: int | None = None  # chunk: the queries, steps or frames in a piece
+    count: int | None = None  # chunk: the pieces at the planned size
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Block":
@@ -48,6 +50,7 @@ class Allowance:
     training_bytes: int  # of trainable weights and optimizer state
     predict_rows: int | None  # the most rows that `predict` sends to the device at once
     input_shapes: tuple[tuple[int, ...], ...]
+    whole_outputs: bool = True  # there is room for the whole batch's outputs at once
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,8 @@ class Plan:
     loss_scaling: bool = False
     allowance: Allowance | None = None
     report: str | None = None  # JSON
+    # For a model with a `call` of its own: its inputs' structure as JSON, each as "int32:20,5".
+    inputs: str | None = None
 
     def to_config(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}

@@ -9,6 +9,7 @@ import tensorflow as tf
 from shrink.runtime import internals
 from shrink.runtime.snapshot import (
     Bundle,
+    Scope,
     Snapshot,
     after_softmaxes,
     gradients_of,
@@ -37,7 +38,7 @@ def recompute(
 
     def run(
         tensors: list[Any], replaced: Mapping[int, tf.Tensor]
-    ) -> tuple[Bundle, list[tf.Tensor], keras.StatelessScope]:
+    ) -> tuple[Bundle, list[tf.Tensor], Scope]:
         with snapshot.scope(replaced) as scope:
             results = Bundle(function(tensors))
         return results, [tf.identity(part) for part in results.parts + scope.losses], scope
@@ -58,8 +59,8 @@ def recompute(
     with internals.unrecorded():
         tensors = given.rebuild(given.parts)
         results, outputs, scope = run(tensors, {})
-        if commit:
-            snapshot.commit(snapshot.changes(scope))
+    if commit:
+        snapshot.commit(snapshot.changes(scope))
     given.follow_masks(tensors)
     sources = [*(given.parts[index] for index in wanted), *weights.values()]
     internals.record_gradient(_floats(outputs), sources, backward)

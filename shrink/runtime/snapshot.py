@@ -69,28 +69,71 @@ def _take_apart(tensor: Any) -> tuple[dict[str, tf.Tensor], str | None]:
     return {role: part for role, part in roles.items() if part is not None}, activation
 
 
+class Scope(keras.StatelessScope):
+    """Variables are tensors here, and behave as variables do: no gradient flows into a write."""
+
+    def __init__(
+        self, variables: Mapping[int, keras.Variable], values: Mapping[int, tf.Tensor]
+    ) -> None:
+        super().__init__(collect_losses=True)
+        self.variables, self.state_mapping = dict(variables), dict(values)
+        self.used: set[int] = set()
+        self._keys = {_storage_key(variable): key for key, variable in variables.items()}
+
+    def read_unknown(self, variable: keras.Variable) -> tf.Tensor | None:
+        """The value of a variable that the scope was not given. None stands for its real one."""
+        return self.original_scope and self.original_scope.get_current_value(variable)
+
+    def get_current_value(self, variable: keras.Variable) -> tf.Tensor | None:
+        value = self.state_mapping.get(key := self._key(variable))
+        return self.read_unknown(self.variables[key]) if value is None else value
+
+    def add_update(self, update: tuple[keras.Variable, tf.Tensor]) -> None:
+        variable, value = update
+        old = self.get_current_value(variable)
+        if value.dtype.is_floating:
+            value = tf.stop_gradient(value)
+            if variable.trainable and old is not None:  # a later read is still of this weight
+                value += old - tf.stop_gradient(old)
+        self.state_mapping[self._key(variable)] = value
+
+    def _key(self, variable: keras.Variable) -> int:
+        key = self._keys.setdefault(_storage_key(variable), id(variable))
+        self.variables.setdefault(key, variable)
+        self.used.add(key)
+        return key
+
+
+def _storage_key(variable: keras.Variable) -> int:
+    """Equal for two names of one variable, as a layer and its float16 copy have."""
+    storage = internals.storage_of(variable)
+    return id(variable if storage is None else storage)
+
+
 class Snapshot:
     """The values of some variables, read once. Layers run on these and change no variable."""
 
     def __init__(self, variables: Iterable[keras.Variable]) -> None:
-        self.variables = {id(variable): variable for variable in variables}
+        self._first: dict[int, keras.Variable] = {}
+        for variable in variables:
+            self._first.setdefault(_storage_key(variable), variable)
+        self.variables = {id(variable): variable for variable in self._first.values()}
         self.values = {key: internals.current_value(v) for key, v in self.variables.items()}
         self.seeds = {key: self.values[key] for key, v in self.variables.items() if is_seed(v)}
+
+    def key_of(self, variable: keras.Variable) -> int:
+        return id(self._first[_storage_key(variable)])
 
     def watched(self) -> dict[int, tf.Tensor]:
         return {key: value for key, value in self.values.items() if internals.is_watched(value)}
 
     @contextlib.contextmanager
-    def scope(self, replaced: Mapping[int, tf.Tensor] | None = None) -> Iterator[Any]:
+    def scope(self, replaced: Mapping[int, tf.Tensor] | None = None) -> Iterator[Scope]:
         values = {**self.values, **(replaced or {})}
-        mapping = [(self.variables[key], value) for key, value in values.items()]
-        with (
-            keras.StatelessScope(mapping, collect_losses=True) as scope,
-            internals.inside_a_call(),
-        ):
+        with Scope(self.variables, values) as scope, internals.inside_a_call():
             yield scope
 
-    def changes(self, scope: keras.StatelessScope) -> dict[int, tf.Tensor]:
+    def changes(self, scope: Scope) -> dict[int, tf.Tensor]:
         """What differs from the snapshot after a run in `scope`, by the variable's id."""
         return {
             key: value

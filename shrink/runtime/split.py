@@ -15,6 +15,7 @@ from shrink.runtime.locality import Local, is_spatial, links_along
 from shrink.runtime.piecewise import Moments, Piecewise, Statistic
 from shrink.runtime.plan import Block
 from shrink.runtime.snapshot import is_seed
+from shrink.runtime.stock import is_plain
 from shrink.runtime.traits import Traits, takes_batch_statistics
 from shrink.runtime.windows import Extent, divide, measure, size_of
 
@@ -29,7 +30,7 @@ def may_split(node: Node, traits: Traits, training: bool | None) -> bool:
         and not getattr(node.operation, "renorm", False)
         and not traits.masked
     )
-    sparse_gradient = traits.gathers and bool(node.operation.trainable_weights)
+    sparse_gradient = traits.gathers and any(variable.trainable for variable in traits.variables)
     return exact and traits.replayable and not (traits.penalty or sparse_gradient)
 
 
@@ -40,6 +41,7 @@ def is_bare_convolution(node: Node) -> bool:
     """
     layer = node.operation
     plain = type(layer) in (keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
+    plain = plain and is_plain(layer)
     return plain and layer.compute_dtype == layer.variable_dtype and layer.padding != "causal"
 
 
@@ -47,9 +49,15 @@ class Split:
     """One call of a split block. `locals_` describes its nodes where it is tiled."""
 
     def __init__(
-        self, block: Block, graph: Graph, locals_: Sequence[Local], training: bool | None
+        self,
+        block: Block,
+        graph: Graph,
+        locals_: Sequence[Local],
+        variables: Sequence[keras.Variable],
+        training: bool | None,
     ) -> None:
         self._block, self._graph, self._training = block, graph, training
+        self._variables = variables
         self._nodes = graph.nodes[block.start : block.stop]
         self._locals = locals_
         self._roles = {node: local.role for node, local in zip(self._nodes, locals_, strict=False)}
@@ -81,7 +89,7 @@ class Split:
             divisions,
             [self._placements[slot] for slot in self._taken],
             [self._placements[slot] for slot in self._handed],
-            [variable for node in self._nodes for variable in node.variables],
+            self._variables,
             [[self._statistics[node] for node in level] for level in levels],
             seeds_differ=not self._locals,
         )

@@ -1,6 +1,8 @@
 """The loss and gradients of one batch, computed in micro-batches or with a chunked head."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +14,10 @@ from shrink.runtime.accumulate import Accumulator, Rows, over_rows
 from shrink.runtime.executor import Executor
 from shrink.runtime.factored import FactoredKernels
 from shrink.runtime.grid import blank
-from shrink.runtime.objective import Objective, kept_share, pack_outputs
+from shrink.runtime.objective import Objective, kept_share
 from shrink.runtime.plan import Schedule
 from shrink.runtime.snapshot import Bundle, Snapshot, gradients_of, penalties_in
-from shrink.runtime.windows import size_of
+from shrink.runtime.windows import larger, size_of
 
 Tensors = dict[int, Any]  # by the id of a variable
 
@@ -29,6 +31,13 @@ class _Result:
     gradients: Tensors
     state: Tensors
     outputs: list[Any]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    loss: tf.Tensor
+    gradients: list[Any]  # one for each trainable weight
+    outputs: Any  # None where the compiled metrics have seen them already
 
 
 class Step:
@@ -46,9 +55,9 @@ class Step:
     ) -> None:
         self._model, self._executor, self._graph = model, executor, executor.graph
         self._schedule, self._objective, self._training = schedule, objective, training
-        self._snapshot = Snapshot(v for node in self._graph.nodes for v in node.variables)
+        self._snapshot = snapshot = Snapshot(objective.variables)
         trainable = model.trainable_weights if training else []
-        self._weights = {id(weight): self._snapshot.values[id(weight)] for weight in trainable}
+        self._weights = {id(w): snapshot.values[snapshot.key_of(w)] for w in trainable}
         self._zero = tf.zeros((), keras.config.floatx())
         self._scale = model.optimizer.scale_loss(self._zero + 1) if training else None
         self._factored = FactoredKernels(self._graph if factor_kernels else None)
@@ -58,12 +67,12 @@ class Step:
             for layer in internals.all_layers(node.operation)
         }
 
-    def run(self, inputs: Sequence[Any], targets: Any, weights: Any) -> tuple[tf.Tensor, list[Any]]:
-        """The loss, and a gradient for each trainable weight. Updates the compiled metrics."""
+    def run(self, inputs: Sequence[Any], targets: Any, weights: Any) -> Outcome:
         batch: Any = (list(inputs), targets, weights)
-        state = {key: self._snapshot.values[key] for key in self._objective.changed}
+        keys = map(self._snapshot.key_of, self._objective.written)
+        state = {key: self._snapshot.values[key] for key in keys}
         if not self._schedule.micro_rows:
-            result = self._piece(batch, 1.0, state, measure=True)
+            result = self._piece(batch, 1.0, state, measure=False)
         elif self._objective.weighting == "coupled":
             result = self._twice(batch, state)
         else:
@@ -73,8 +82,9 @@ class Step:
         if self._objective.weighting == "masked":
             factor = tf.math.divide_no_nan(self._zero + 1, result.mass)
             loss, gradients = loss * factor, {k: _scaled(g, factor) for k, g in gradients.items()}
-        loss, gradients = self._regularized(loss, gradients)
-        return loss, [gradients.get(key) for key in self._weights]
+        loss, gradients = self._regularized(loss, gradients, result.state)
+        outputs = self._graph.pack_outputs(result.outputs) if result.outputs else None
+        return Outcome(loss, [gradients.get(key) for key in self._weights], outputs)
 
     def predict(self, inputs: Sequence[Any]) -> list[Any]:
         result = self._all_outputs(inputs, self._snapshot.seeds)
@@ -95,10 +105,7 @@ class Step:
         def piece(rows: Rows, state: Tensors) -> _Result:
             return self._piece(rows.take(batch), rows.share, state, measure=measure)
 
-        result = self._loop(batch[0], piece, state, collect=not measure)
-        if not measure:
-            self._measure(batch[1], result.outputs, batch[2])
-        return result
+        return self._loop(batch[0], piece, state, collect=not measure)
 
     def _twice(self, batch: Any, state: Tensors) -> _Result:
         """For a loss that couples the rows: all outputs first, then each micro-batch's gradient."""
@@ -107,15 +114,14 @@ class Step:
         first = self._all_outputs(inputs, state)
         whole = Bundle(first.outputs)
         floats = [part for part in whole.parts if part.dtype.is_floating]
-        with tf.GradientTape(watch_accessed_variables=False) as tape:
+        with self._tape() as tape:
             tape.watch(floats)
             outputs = whole.rebuild(whole.parts)
-            loss, _ = self._loss(targets, outputs, weights, 1.0)
-        self._measure(targets, outputs, weights)
+            loss, _, first.state = self._loss(targets, outputs, weights, 1.0, first.state)
         first.loss += loss
         if not self._weights:
             return first
-        incoming = gradients_of(tape, [(loss, self._scale)], floats)
+        incoming, direct = gradients_of(tape, [(loss, self._scale)], (floats, self._weights))
         incoming = [None if g is None else tf.convert_to_tensor(g) for g in incoming]
 
         def backward(rows: Rows, state: Tensors) -> _Result:
@@ -126,7 +132,8 @@ class Step:
             gradients = gradients_of(tape, seeds, self._weights)
             return _Result(self._zero, self._zero, gradients, state, [])
 
-        first.gradients = self._loop(inputs, backward, state, after=incoming).gradients
+        second = self._loop(inputs, backward, state, after=incoming)
+        first.gradients = _merged(second.gradients, direct)
         return first
 
     def _loop(
@@ -173,12 +180,13 @@ class Step:
             values, penalty, state = self._forward(inputs, share, state, head)
             if head is None:
                 outputs = self._outputs(values)
-                loss, mass = self._loss(targets, outputs, weights, share)
+                loss, mass, state = self._loss(targets, outputs, weights, share, state)
                 result, seed = _Result(loss, mass, {}, state, outputs), (loss, self._scale)
         if head is not None:
             features = values[self._graph.nodes[head].inputs[0]]
-            result = self._head(features, targets, weights, share)
-            seed = (features, result.outputs[0] if result.outputs else None)
+            with self._averaging_positions(features):
+                result = self._head(features, targets, weights, share, state)
+            seed = (features, result.outputs.pop() if result.outputs else None)
         elif measure:
             self._measure(targets, result.outputs, weights)
         if self._weights:
@@ -189,25 +197,40 @@ class Step:
         result.loss, result.state = result.loss + penalty, state
         return result
 
-    def _head(self, features: tf.Tensor, targets: Any, weights: Any, share: Any) -> _Result:
+    @contextlib.contextmanager
+    def _averaging_positions(self, features: tf.Tensor) -> Iterator[None]:
+        """Keras's mean metrics count a row once, and the head shows them each of its positions."""
+        metrics = getattr(internals.compiled_metrics(self._model), "metrics", [])
+        means = [m for m in metrics if isinstance(m, keras.metrics.Mean) and features.ndim > 2]
+        sums = [(v, tf.convert_to_tensor(v)) for mean in means for v in (mean.total, mean.count)]
+        for variable, before in sums:
+            variable.assign(tf.zeros_like(before))
+        yield
+        positions = larger(math.prod(size_of(features, a) for a in range(1, features.ndim - 1)), 1)
+        for variable, before in sums:
+            variable.assign(before + variable / tf.cast(positions, before.dtype))
+
+    def _head(
+        self, features: tf.Tensor, targets: Any, weights: Any, share: Any, state: Tensors
+    ) -> _Result:
         """The last nodes and the loss, some positions at a time. Outputs the features' gradient."""
         nodes = self._graph.nodes[self._schedule.head_start :]
         own = {id(v) for node in nodes for v in node.variables} & self._weights.keys()
         kernels = {key: value for key, value in self._weights.items() if key in own}
         flat = _positions(features, internals.mask_of(features), targets, weights)
         total, most = size_of(flat[0], 0), self._schedule.head_rows or 1
-        sums = Accumulator(kernels, (), total, most, [features])
+        sums = Accumulator(kernels, {}, total, most, [features])
 
         def step(rows: Rows, carried: Any) -> Any:
             part, mask, target, weight = rows.take(flat)
             with self._tape() as tape:
                 tape.watch(part)
                 internals.set_mask(part, mask)
-                with self._snapshot.scope():
+                with self._snapshot.scope(state):
                     output = part
                     for node in nodes:
                         output = head_layer(node.operation)(output)
-                loss, mass = self._loss(target, [output], weight, share * rows.share)
+                loss, mass, _ = self._loss(target, [output], weight, share * rows.share, state)
             self._measure(target, [output], weight)
             gradients, wholes = carried[2:]
             if self._weights:
@@ -246,34 +269,36 @@ class Step:
         return [values[slot] for slot in self._graph.outputs]
 
     def _loss(
-        self, targets: Any, outputs: list[Any], weights: Any, share: Any
-    ) -> tuple[tf.Tensor, tf.Tensor]:
+        self, targets: Any, outputs: list[Any], weights: Any, share: Any, state: Tensors
+    ) -> tuple[tf.Tensor, tf.Tensor, Tensors]:
+        """The loss times these rows' mass, that mass, and the new state."""
         compiled, weighting = internals.compiled_loss(self._model), self._objective.weighting
         mass = self._zero + (1.0 if weighting == "sum" else share)
         if compiled is None:
-            return self._zero, mass
-        loss = compiled(targets, pack_outputs(self._model, outputs), weights)
-        if weighting == "masked":
-            mass *= kept_share(internals.resolved_losses(self._model)[0], targets, outputs[0])
-        return tf.reduce_sum(loss) * mass, mass
+            return self._zero, mass, state
+        with self._snapshot.scope(state) as scope:  # a loss may read weights, and keep state
+            loss = compiled(targets, self._graph.pack_outputs(outputs), weights)
+            if weighting == "masked":
+                mass *= kept_share(internals.resolved_losses(self._model)[0], targets, outputs[0])
+        loss = tf.cast(loss, mass.dtype) * mass
+        return loss, mass, {key: scope.state_mapping[key] for key in state}
 
     def _measure(self, targets: Any, outputs: list[Any], weights: Any) -> None:
         if (metrics := internals.compiled_metrics(self._model)) is not None:
-            metrics.update_state(targets, pack_outputs(self._model, outputs), weights)
+            metrics.update_state(targets, self._graph.pack_outputs(outputs), weights)
 
-    def _regularized(self, loss: tf.Tensor, gradients: Tensors) -> tuple[tf.Tensor, Tensors]:
-        penalties = []
-        for weight in self._model.trainable_weights:
-            if weight.regularizer is None:
-                continue
-            key, value = id(weight), self._snapshot.values[id(weight)]
-            with tf.GradientTape() as tape:
-                tape.watch(value)
-                penalties.append(internals.penalty_term(self._model, weight.regularizer(value)))
-            if self._factored.hold_back(gradients.get(key), penalties[-1]) or not self._weights:
-                continue
-            found = gradients_of(tape, [(penalties[-1], self._scale)], {key: value})
-            gradients = _merged(gradients, found)
+    def _regularized(
+        self, loss: tf.Tensor, gradients: Tensors, state: Tensors
+    ) -> tuple[tf.Tensor, Tensors]:
+        regularized = [w for w in self._model.trainable_weights if w.regularizer is not None]
+        penalties, seeds = [], []
+        with self._tape() as tape, self._snapshot.scope(state):
+            for weight in regularized:
+                penalty = weight.regularizer(internals.current_value(weight))
+                penalties.append(internals.penalty_term(self._model, penalty))
+                if not self._factored.hold_back(gradients.get(id(weight)), penalties[-1]):
+                    seeds.append((penalties[-1], self._scale))
+        gradients = _merged(gradients, gradients_of(tape, seeds, self._weights))
         return tf.add_n([loss, *penalties]), gradients
 
 
@@ -283,17 +308,18 @@ def head_layer(layer: keras.Layer) -> keras.Layer:
 
 
 def _positions(features: tf.Tensor, mask: Any, targets: Any, weights: Any) -> list[Any]:
-    """The four with every axis before the features' last folded into one."""
+    """Flatten batch and time into one axis, in the features, mask, targets and weights."""
     lead = features.shape.rank - 1
     sizes = [size_of(features, axis) for axis in range(lead)]
     (targets,), (weights,) = keras.tree.flatten(targets), keras.tree.flatten(weights)
     if weights is not None:
         padded = [size_of(weights, a) if a < weights.shape.rank else 1 for a in range(lead)]
         weights = tf.broadcast_to(tf.reshape(weights, padded), sizes)
-    return [
-        None if tensor is None else tf.reshape(tensor, [-1, *tensor.shape[lead:]])
-        for tensor in (features, mask, targets, weights)
-    ]
+
+    def flattened(tensor: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(tensor, [-1, *(size_of(tensor, a) for a in range(lead, tensor.ndim))])
+
+    return [None if t is None else flattened(t) for t in (features, mask, targets, weights)]
 
 
 def _scaled(gradient: Any, factor: tf.Tensor) -> Any:
@@ -310,6 +336,11 @@ def _merged(gradients: Tensors, more: Tensors) -> Tensors:
     for key, gradient in more.items():
         if merged.get(key) is None:
             merged[key] = gradient
+        elif all(isinstance(each, tf.IndexedSlices) for each in (merged[key], gradient)):
+            pair = (merged[key], gradient)
+            indices = tf.concat([tf.cast(each.indices, tf.int64) for each in pair], axis=0)
+            values = tf.concat([each.values for each in pair], axis=0)
+            merged[key] = tf.IndexedSlices(values, indices, gradient.dense_shape)
         elif gradient is not None:
             merged[key] = tf.convert_to_tensor(merged[key]) + tf.convert_to_tensor(gradient)
     return merged

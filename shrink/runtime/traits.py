@@ -1,7 +1,7 @@
 """What may safely be done with a node: run it twice, or on a part of an axis."""
 
-import warnings
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,40 +10,42 @@ import tensorflow as tf
 from keras import layers
 
 from shrink.runtime import internals
-from shrink.runtime.coupling import LENGTHS, dependences
 from shrink.runtime.graph import Graph, Node
-from shrink.runtime.layers import Int8Layer
-from shrink.runtime.snapshot import Bundle, Snapshot, is_seed
-
-FREE_SIZE = 48  # stands for a free dimension. It survives four poolings.
-_HARMLESS_STATEFUL = ("ReadVariableOp", "Assert", "PrintV2", "ResourceGather", "LookupTableFind")
-# Stock layers that need no tracing, by the start of their class's name.
-_PER_SAMPLE = ["Conv1D", "Conv2D", "Conv3D", "Depthwise", "Separable", "Dense", "Max", "Average"]
-_PER_SAMPLE += ["Global", "UpSampling", "ZeroPadding", "Cropping", "Flatten", "Reshape", "Permute"]
-_PER_SAMPLE += ["Activation", "ReLU", "LeakyReLU", "PReLU", "ELU", "Add", "Subtract", "Multiply"]
-_PER_SAMPLE += ["Embedding", "LayerNorm", "GroupNorm", "MultiHeadAttention", "SpatialDropout"]
-_PER_SAMPLE += ["LSTM", "GRU", "SimpleRNN", "ConvLSTM", "Bidirectional", "Masking", "Dropout"]
-_PER_SAMPLE += ["EinsumDense", "Softmax", "Concatenate"]
+from shrink.runtime.snapshot import Bundle, is_seed
+from shrink.runtime.stock import is_per_row, is_stock
+from shrink.runtime.tracing import FREE_SIZE, LENGTHS, Trace, UntraceableError, prove
 
 
 @dataclass(frozen=True)
-class Traits:
-    # A second run from the same snapshot gives the same result.
-    replayable: bool = True
-    # Positions of the axis are independent, and no state changes except random seeds.
-    independent: bool = True
-    # Independent, but for the statistics of a BatchNormalization in it.
-    normalizes: bool = False
-    penalty: str | None = None  # whether what it passes to `add_loss` is a "sum" or a "mean"
+class Effects:
+    """What a node reads and writes. Each reason is empty where there is none."""
+
+    variables: tuple[keras.Variable, ...]  # its own, and any others that it uses
+    # Why a second run from the same snapshot could give another result, or lose a gradient.
+    why_not_replayable: str = ""
     random: bool = False
     gathers: bool = False  # its weights' gradients may be sparse
+    is_known: bool = False  # without tracing
+
+    @property
+    def replayable(self) -> bool:
+        return not self.why_not_replayable
+
+
+@dataclass(frozen=True)
+class Traits(Effects):
+    # Why the positions of the axis are not independent, or state other than seeds changes.
+    why_coupled: str = ""
+    # Independent, but for the statistics of a BatchNormalization in it.
+    normalizes: bool = False
+    # Independent, but for sums that it adds to, as a metric does. Each row must then run once.
+    tallies: bool = False
+    penalty: str | None = None  # whether what it passes to `add_loss` is a "sum" or a "mean"
     masked: bool = False  # a BatchNormalization that leaves masked positions out
 
-
-def is_stock(thing: Any) -> bool:
-    """Whether a function, or an object's class, is Keras's own."""
-    owner = thing if hasattr(thing, "__name__") else type(thing)
-    return str(owner.__module__).startswith("keras.")
+    @property
+    def independent(self) -> bool:
+        return not self.why_coupled
 
 
 def takes_batch_statistics(node: Node, training: bool | None) -> bool:
@@ -52,81 +54,148 @@ def takes_batch_statistics(node: Node, training: bool | None) -> bool:
     return is_batch_norm and bool(node.is_training(training)) and layer.trainable
 
 
-def traits_of(node: Node, graph: Graph, training: bool = True, axis: int = 0) -> Traits:
-    """Stock layers are known. Anything else is traced."""
-    layer = node.operation
+def effects_of(node: Node, graph: Graph, training: bool, *, thorough: bool = False) -> Effects:
+    """Stock layers are known. Anything else is traced, and with `thorough` a second time."""
+    own, parts = tuple(node.variables), internals.all_layers(node.operation)
+    if reason := _obstacle(node, graph):
+        return Effects(own, reason)
+    ranks = [len(graph.tensors[slot].shape) for slot in node.inputs]
+    if _is_batch_norm(node, graph) or is_per_row(node.operation, ranks):
+        gathers = any(isinstance(part, layers.Embedding) for part in parts)
+        return Effects(own, random=any(map(is_seed, own)), gathers=gathers, is_known=True)
+    with tf.init_scope():
+        try:
+            trace, again = _trace_as_built(node, graph, training)
+            reason = _why_not_replayable(trace, parts)
+            if thorough and not reason and trace.constants() != again().constants():
+                reason = "Python gives it other numbers at each call"
+        except UntraceableError as error:
+            return Effects(own, f"it cannot be traced on its own ({error})")
+    variables = tuple({id(variable): variable for variable in (*own, *trace.variables)}.values())
+    gathers = any("Gather" in kind for kind in trace.op_types)
+    return Effects(variables, reason, trace.is_random, gathers and bool(variables))
+
+
+def traits_of(
+    node: Node,
+    graph: Graph,
+    training: bool = True,
+    axis: int = 0,
+    *,
+    effects: Effects | None = None,
+    length: int | None = None,
+) -> Traits:
+    """`length` is the real length of the axis, where it is known."""
+    traits = Traits(**vars(effects or effects_of(node, graph, training)))
+    if reason := _obstacle(node, graph) or _without_rows(node, graph):
+        return dataclasses.replace(traits, why_coupled=reason)
+    if _is_batch_norm(node, graph):
+        live = takes_batch_statistics(node, training)
+        first = graph.tensors[node.inputs[0]]
+        masked = len(node.inputs) > 1 or internals.mask_of(first) is not None
+        reason = "it takes the statistics of the batch" if live else ""
+        if axis == 0 or live:
+            return dataclasses.replace(traits, why_coupled=reason, normalizes=live, masked=masked)
+    if axis == 0 and traits.is_known:
+        return traits
+    with tf.init_scope():
+        try:
+            return dataclasses.replace(traits, **_proved(node, graph, training, axis, length))
+        except UntraceableError as error:
+            reason = f"it cannot be traced at other sizes ({error})"
+            return dataclasses.replace(traits, why_coupled=reason)
+
+
+def leaves(value: Any) -> list[Any]:
+    """What an attribute holds. `tf.nest` would fail on a dict whose keys have no order."""
+    if not isinstance(value, dict | list | tuple):
+        return [value]
+    return [
+        x for item in (value.values() if isinstance(value, dict) else value) for x in leaves(item)
+    ]
+
+
+def _obstacle(node: Node, graph: Graph) -> str:
     specs = [graph.tensors[slot] for slot in (*node.inputs, *node.outputs)]
     if any(spec.sparse or getattr(spec, "ragged", False) for spec in specs):
-        return Traits(replayable=False, independent=False)
-    parts = internals.all_layers(layer)
+        return "it takes or gives a sparse or ragged tensor"
+    parts = internals.all_layers(node.operation)
     if any(getattr(part, "synchronized", False) and part.trainable for part in parts):
-        return Traits(replayable=False, independent=False)  # replicas must meet exactly once
-    if type(layer) is layers.BatchNormalization and layer.activity_regularizer is None:
-        live = takes_batch_statistics(node, training)
-        masked = len(node.inputs) > 1 or internals.mask_of(specs[0]) is not None
-        return Traits(independent=not live, normalizes=live, masked=masked)
-    if axis == 0 and parts and all(map(_known_per_sample, parts)):
-        return Traits(
-            random=any(map(is_seed, node.variables)),
-            gathers=any(isinstance(part, layers.Embedding) for part in parts),
-        )
-    try:
-        with tf.init_scope(), warnings.catch_warnings(action="ignore"):
-            return _traced_traits(node, graph, training, axis)
-    except Exception:  # a layer that only takes its real shapes proves nothing
-        return Traits(replayable=False, independent=False)
+        return "its replicas must meet exactly once"
+    return ""
 
 
-def _known_per_sample(layer: keras.Layer) -> bool:
-    noise_shape = getattr(layer, "noise_shape", None)
-    activations = [getattr(layer, name, None) for name in ("activation", "recurrent_activation")]
+def _without_rows(node: Node, graph: Graph) -> str:
+    rows = graph.tensors[graph.inputs[0]].shape[:1]
+    firsts = [graph.tensors[slot].shape[:1] for slot in node.inputs]
+    has_rows = all(first and first in ((None,), rows) for first in firsts)
+    return "" if has_rows else "it takes a tensor whose first axis is not the batch"
+
+
+def _is_batch_norm(node: Node, graph: Graph) -> bool:
+    layer = node.operation
     return (
-        (isinstance(layer, Int8Layer) or is_stock(layer))
-        and type(layer).__name__.startswith((*_PER_SAMPLE, "Int8"))
-        and all(is_stock(function) for function in activations if function)
+        type(layer) is layers.BatchNormalization
+        and "call" not in vars(layer)
         and layer.activity_regularizer is None
-        and not getattr(layer, "stateful", False)
-        and (noise_shape is None or noise_shape[0] is None)
-        and 0 not in keras.tree.flatten(getattr(layer, "axis", None))
+        and layer.axis % len(graph.tensors[node.inputs[0]].shape) != 0
     )
 
 
-def _traced_traits(node: Node, graph: Graph, training: bool, axis: int) -> Traits:
-    traces = {length: _Trace(node, graph, training, axis, length) for length in LENGTHS}
-    trace = traces[LENGTHS[0]]
-    found = dependences(lambda length: traces[length].function)
-    outputs, penalties = found[: trace.part_count], set(found[trace.part_count :])
-    variables = {id(variable): variable for variable in node.variables}
-    owned = all(key in variables for key in trace.changed)
-    state = [variables[key] for key in trace.changed if owned and not is_seed(variables[key])]
-    kinds = trace.op_types()
-    random = [kind for kind in kinds if "Random" in kind]
-    impure = {
-        kind for kind in trace.op_types(stateful=True) if not kind.startswith(_HARMLESS_STATEFUL)
-    }
-    independent = (
-        owned
-        and not state
-        and impure <= set(random)
-        and set(outputs) <= {"each"}
-        and (penalties <= {"sum"} or penalties <= {"mean"})
-        and all(_keeps_axis(traces[length], axis, length) for length in LENGTHS)
-    )
-    return Traits(
-        replayable=owned and not impure,
-        independent=independent,
-        normalizes=bool(state)
+def _why_not_replayable(trace: Trace, parts: Sequence[keras.Layer]) -> str:
+    if trace.raw_variables:
+        return f"it uses the variable '{trace.raw_variables[0].name}' without going through Keras"
+    if effects := trace.side_effects:
+        if any("Random" in kind or "Truncated" in kind for kind in effects):
+            return "it draws from TensorFlow's global random state"
+        return f"it has a side effect ({effects[0]})"
+    if trace.takes_gradients:  # a block's first run stops every tape
+        return "it has a GradientTape of its own"
+    if not all(any(internals.added_penalty(p, loss) for p in parts) for loss in trace.penalties):
+        return "it calls a layer that adds a loss, and that it does not hold as an attribute"
+    for part in (part for part in parts if not is_stock(part)):
+        for name, value in vars(part).items():
+            if any(tf.is_symbolic_tensor(t) and t.graph is trace.graph for t in leaves(value)):
+                return f"it leaves a tensor in its attribute '{name}', which others may read"
+    return ""
+
+
+def _proved(
+    node: Node, graph: Graph, training: bool, axis: int, length: int | None
+) -> dict[str, Any]:
+    traces: dict[int, Trace] = {}
+
+    def trace(size: int) -> Trace:
+        def shape_of(tensor: Any) -> list[int]:
+            shape = [FREE_SIZE if known is None else known for known in tensor.shape]
+            if axis == 0 or (len(shape) > axis and shape[axis] != 1):
+                shape[axis] = size
+            return [2, *shape[1:]] if axis else shape
+
+        return traces.setdefault(size, _trace(node, graph, training, shape_of))
+
+    proof, first = prove(trace, length), traces[LENGTHS[0]]
+    reasons = [value.reason for value in (*proof.results, *proof.penalties) if value.reason]
+    for result, value in zip(first.results, proof.results, strict=True):
+        is_plain = (value.kind, value.axis, value.degree) == ("each", axis, 0)
+        if not is_plain or result.shape[axis] != LENGTHS[0]:
+            reasons.append("its result is not one entry for each, whatever their number")
+    penalties = {value.adds_up_as for value in proof.penalties}
+    if None in penalties or len(penalties) > 1:
+        reasons.append("what it passes to add_loss is neither one sum nor one mean over them")
+    state = [variable for variable in first.written if not is_seed(variable)]
+    tallies = bool(state) and not reasons and not proof.why_stateful
+    reasons += [proof.why_stateful] if proof.why_stateful else []
+    reasons += [f"it updates '{variable.path}'" for variable in state]
+    return {
+        "why_coupled": next(iter(reasons), ""),
+        "tallies": tallies,
+        "normalizes": training
+        and bool(state)
         and _only_moving_statistics(node, state)
         and traits_of(node, graph, False, axis).independent,
-        penalty=next(iter(penalties), None),
-        random=bool(random),
-        gathers=bool(variables) and any("Gather" in kind for kind in kinds),
-    )
-
-
-def _keeps_axis(trace: "_Trace", axis: int, length: int) -> bool:
-    outputs = trace.function.outputs[: trace.part_count]
-    return all(output.shape[axis] == length for output in outputs)
+        "penalty": "sum" if penalties == {"sum"} else "mean" if penalties else None,
+    }
 
 
 def _only_moving_statistics(node: Node, state: Sequence[keras.Variable]) -> bool:
@@ -135,43 +204,32 @@ def _only_moving_statistics(node: Node, state: Sequence[keras.Variable]) -> bool
     return {id(v) for v in state} <= {id(v) for norm in norms for v in norm.variables}
 
 
-class _Trace:
-    """One call of a node, with `length` positions on `axis` of each input."""
+def _trace_as_built(node: Node, graph: Graph, training: bool) -> tuple[Trace, Callable[[], Trace]]:
+    """A trace on the graph's own shapes, and a way to repeat it."""
 
-    def __init__(self, node: Node, graph: Graph, training: bool, axis: int, length: int) -> None:
-        self.changed: list[int] = []
-        self.part_count = 0
+    def with_free_sizes() -> Trace:
+        return _trace(node, graph, training, lambda tensor: tensor.shape)
 
-        def spec(tensor: Any) -> tf.TensorSpec | None:
-            if tensor is None:
-                return None
-            shape = [FREE_SIZE if size is None else size for size in tensor.shape]
-            if axis == 0 or (len(shape) > axis and shape[axis] != 1):
-                shape[axis] = length
-            if axis:
-                shape[0] = 2
-            return tf.TensorSpec(shape, tensor.dtype)
+    def with_known_sizes() -> Trace:
+        return _trace(node, graph, training, lambda t: [size or FREE_SIZE for size in t.shape])
 
-        def call(tensors: list[tf.Tensor], masks: list[tf.Tensor | None]) -> list[tf.Tensor]:
-            for tensor, mask in zip(tensors, masks, strict=True):
-                internals.set_mask(tensor, mask)
-            values, snapshot = dict(zip(slots, tensors, strict=True)), Snapshot(node.variables)
-            with snapshot.scope() as scope:
-                node.run(values, training)
-            parts = Bundle([values[slot] for slot in node.outputs]).parts
-            self.changed, self.part_count = list(snapshot.changes(scope)), len(parts)
-            return [*parts, *(tf.reduce_sum(penalty) for penalty in scope.losses)]
+    try:
+        return with_free_sizes(), with_free_sizes
+    except UntraceableError:  # a layer that states its output's shape has never met a free one
+        return with_known_sizes(), with_known_sizes
 
-        slots = list(dict.fromkeys(node.inputs))
-        self.function = tf.function(call, autograph=False).get_concrete_function(
-            [spec(graph.tensors[slot]) for slot in slots],
-            [spec(internals.mask_of(graph.tensors[slot])) for slot in slots],
-        )
 
-    def op_types(self, stateful: bool = False) -> set[str]:
-        """The kinds of operation in the trace and in what it calls."""
-        definition = self.function.graph.as_graph_def()
-        bodies = [definition.node, *(function.node_def for function in definition.library.function)]
-        kinds = {node.op for body in bodies for node in body}
-        kinds -= {"While", "If", "StatefulPartitionedCall"}  # as stateful as what they hold
-        return {kind for kind in kinds if not stateful or internals.is_stateful(kind)}
+def _trace(node: Node, graph: Graph, training: bool, shape_of: Callable[[Any], Any]) -> Trace:
+    def spec(tensor: Any) -> tf.TensorSpec | None:
+        return None if tensor is None else tf.TensorSpec(shape_of(tensor), tensor.dtype)
+
+    def call(tensors: list[tf.Tensor], masks: list[tf.Tensor | None]) -> list[tf.Tensor]:
+        for tensor, mask in zip(tensors, masks, strict=True):
+            internals.set_mask(tensor, mask)
+        values = dict(zip(slots, tensors, strict=True))
+        node.run(values, training)
+        return Bundle([values[slot] for slot in node.outputs]).parts
+
+    slots = list(dict.fromkeys(node.inputs))
+    given = [graph.tensors[slot] for slot in slots]
+    return Trace(call, list(map(spec, given)), [spec(internals.mask_of(t)) for t in given])

@@ -83,12 +83,12 @@ def apply_in_blocks(
         with keras.name_scope(optimizer.name):
             optimizer.build(list(variables))
     gradients, done = _after_backward_pass(gradients)
-    large, rest = [], []
+    large, rest, scale = [], [], optimizer.loss_scale_factor or 1.0
     for gradient, variable in zip(gradients, variables, strict=True):
         if _needs_blocks(optimizer, gradient, variable):
             large.append(_LargeUpdate(optimizer, gradient, variable))
         else:
-            rest.append((_multiplied_out(optimizer, gradient, variable), variable))
+            rest.append((multiplied_out(gradient, variable, scale), variable))
 
     factor = None
     if optimizer.global_clipnorm and large:
@@ -227,8 +227,8 @@ def _global_clip_factor(
     return optimizer.global_clipnorm / tf.maximum(norm, optimizer.global_clipnorm) + (norm - norm)
 
 
-def _multiplied_out(optimizer: keras.Optimizer, gradient: Any, variable: keras.Variable) -> Any:
-    """A gradient as Keras takes it."""
+def multiplied_out(gradient: Any, variable: keras.Variable, scale: Any) -> Any:
+    """A gradient as Keras takes it, of a loss that was multiplied by `scale`."""
     if not isinstance(gradient, OuterProduct):
         return gradient
     gradient = _in_type(gradient, variable.dtype)
@@ -236,7 +236,7 @@ def _multiplied_out(optimizer: keras.Optimizer, gradient: Any, variable: keras.V
     if variable.regularizer is None:
         return product
     slope = _slope(variable.regularizer, tf.convert_to_tensor(variable))
-    return product + slope * (optimizer.loss_scale_factor or 1.0)
+    return product + slope * tf.cast(scale, slope.dtype)
 
 
 def _in_type(gradient: Any, dtype: str) -> Any:

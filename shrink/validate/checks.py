@@ -2,28 +2,35 @@
 
 import dataclasses
 import tempfile
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import keras
+import tensorflow as tf
 
 from shrink import card
 from shrink.estimator.simulate import Simulation
-from shrink.graph.assemble import assemble
+from shrink.graph.assemble import assemble, assemble_plainly
 from shrink.graph.targets import sample_batch
 from shrink.graph.workload import Workload
 from shrink.lossy.gate import Verdict, judge
 from shrink.options import Options
 from shrink.pipeline.intake import Job
+from shrink.planner.candidates import only
 from shrink.planner.ladder import Choice
+from shrink.runtime import internals
 from shrink.runtime.plan import Schedule
 from shrink.sizes import format_size
 from shrink.validate import trials
+from shrink.validate.compare import Comparison, compare, differing_setting, is_out_of_memory
 from shrink.validate.parcel import CannotTravel, Parcel
-from shrink.validate.reduce import affordable
+from shrink.validate.reduce import Size, affordable, host_room, room_here
 from shrink.worker import NO_GPU, WorkerError, run_in_worker
+
+_BY_INTRICACY = ("tile", "chunk", "lean-update", "microbatch", "recompute")
 
 
 @dataclass(frozen=True)
@@ -32,23 +39,29 @@ class Validation:
     steps: int
     measured_peak_bytes: int | None
     quality: dict[str, Any] | None
-    relative_error: float | None  # of the gradients, against the same layers run plainly
+    relative_error: float | None  # the largest, of any gradient, state, log or prediction
     output_drift: float | None
     losses: dict[str, list[float]]
     notes: list[str]
+    unchecked: list[str]  # what could not be held against the original
 
 
 @dataclass(frozen=True)
 class Failure:
-    cause: Literal["memory", "schedule", "model"]
+    # "copy": the result differs from the original even with no pass.
+    cause: Literal["memory", "schedule", "model", "copy"]
     plan: str
     reason: str
     quality_loss: float | None = None
+    culprit: str = ""  # the pass that made a schedule fail
 
 
 class _Failed(Exception):
-    def __init__(self, cause: Any, reason: str, quality_loss: float | None = None) -> None:
+    def __init__(
+        self, cause: Any, reason: str, quality_loss: float | None = None, culprit: str = ""
+    ) -> None:
         self.cause, self.reason, self.quality_loss = cause, reason, quality_loss
+        self.culprit = culprit
 
 
 def validate(
@@ -69,7 +82,7 @@ def validate(
                 *sorted(choice.trial.candidate.passes),
             ]
             plan = f"{' + '.join(names) or 'no pass'} at {format_size(choice.trial.peak_bytes)}"
-            return Failure(failed.cause, plan, failed.reason, failed.quality_loss)
+            return Failure(failed.cause, plan, failed.reason, failed.quality_loss, failed.culprit)
 
 
 class _Checks:
@@ -79,17 +92,18 @@ class _Checks:
         self._job, self._workload, self._choice = job, workload, choice
         self._schedule, self._folder, self._say = choice.trial.candidate.schedule, folder, say
         self._notes: list[str] = []
+        self._unchecked: list[str] = []
         self._losses: dict[str, list[float]] = {}
-        self._travels = True
+        self._travels, self._why_here = True, ""
         self._on_card = workload.device == "gpu" and card.has_gpu() and not card.holds_gpu()
 
     def run(self, before: Simulation, budget: int, options: Options) -> Validation:
         lossy = self._choice.tier != "exact"
         has_device = self._workload.device == "cpu" or self._on_card
         verdict = self._quality(options) if self._choice.stack else None
-        error = None
-        if lossy or self._choice.trial.candidate.passes or not has_device:
-            error = self._arithmetic(before, lossy or not self._choice.trial.candidate.passes)
+        error = self._comparison(before)
+        if lossy or not (has_device or self._choice.trial.candidate.passes):
+            self._learning(before)
         peak = self._memory(budget) if has_device else None
         if not has_device:
             why = "this process holds the card" if card.has_gpu() else "there is no GPU here"
@@ -105,7 +119,11 @@ class _Checks:
         )
         drift = verdict.output_drift if verdict else None
         device = "gpu" if on_card else "cpu"
-        return Validation(device, steps, peak, quality, error, drift, self._losses, self._notes)
+        notes = list(dict.fromkeys(self._notes))
+        unchecked = [f"The result was not held against your model. {u}" for u in self._unchecked]
+        return Validation(
+            device, steps, peak, quality, error, drift, self._losses, notes, unchecked
+        )
 
     def _quality(self, options: Options) -> Verdict:
         self._say("Measuring quality")
@@ -134,36 +152,107 @@ class _Checks:
             self._losses["original"], self._losses["rewrite"] = map(list, verdict.curves)
         return verdict
 
-    def _arithmetic(self, before: Simulation, must_learn: bool) -> float | None:
-        self._say("Checking the arithmetic")
-        size = affordable(self._workload, self._schedule, before, self._choice.trial)
-        self._notes += size.notes
-        if size.workload is None:
-            return None
-        compare = size.comparable and bool(self._choice.trial.candidate.passes)
-        compare = compare and not self._schedule.micro_statistics
-        given, found = (size.workload, size.schedule), None
-        try:
-            if self._on_card:
-                found = self._trial("arithmetic", *given, {}, compare, must_learn)
+    def _comparison(self, before: Simulation) -> float | None:
+        """Hold the result against the user's own model, or against the layers that passes made."""
+        passes, is_changed = self._choice.trial.candidate.passes, self._is_changed()
+        if self._schedule.micro_statistics or (is_changed and not passes):
+            return None  # it is meant to differ, and the other checks say by how much
+        self._say("Checking it against the original")
+        self._check_settings()
+        for room, here in ((room_here(), True), (host_room(), False)):
+            size = affordable(self._workload, self._schedule, before, self._choice.trial, room)
+            if size.workload is None or not size.comparable or (here and self._is_distributed()):
+                continue
+            found = self._compare(size.workload, size.schedule, size.room, here)
+            if found and found.original_failed and size.notes and size.full_size_fits:
+                size = Size(self._workload, self._schedule, True, size.room)
+                found = self._compare(self._workload, self._schedule, size.room, here)
             if found is None:
-                found = self._trial("arithmetic", *given, NO_GPU, compare, must_learn)
-        except WorkerError as error:
-            cause = "schedule" if self._choice.trial.candidate.passes else "model"
-            raise _Failed(cause, str(error).rstrip(".")) from error
-        if found is None:  # the comparison needs more than the plan does, so the plan may be sound
-            self._notes.append("The arithmetic was not checked: that ran out of memory.")
+                continue
+            if found.difference:
+                self._blame(size, here, found.difference)
+            self._notes += size.notes
+            self._unchecked += found.unchecked
+            if not here and self._travels:
+                self._unchecked.append("It cannot run in this process, so a saved copy stood in.")
+            return found.error
+        self._unchecked.append("This machine has too little memory to run the original's step.")
+        return None
+
+    def _is_changed(self) -> bool:
+        return self._workload.model is not self._job.workload.model
+
+    def _is_distributed(self) -> bool:
+        storage = map(internals.storage_of, self._workload.subject.variables)
+        is_mirrored = any(isinstance(each, tf.distribute.DistributedValues) for each in storage)
+        return is_mirrored or tf.distribute.has_strategy()
+
+    def _check_settings(self) -> None:
+        original = self._job.original
+        if original is None or self._choice.stack or not self._job.keeps_optimizer:
+            return
+        if difference := differing_setting(original, assemble(self._workload, self._schedule)):
+            raise _Failed("copy", difference)
+
+    def _compare(
+        self, workload: Workload, schedule: Schedule, room: float, here: bool
+    ) -> Comparison | None:
+        """None if that ran out of memory, which says nothing about the plan."""
+        if not here:
+            try:
+                found = self._trial("comparison", workload, schedule, NO_GPU, room, only_there=True)
+            except WorkerError as error:
+                return Comparison(unchecked=[f"The comparison failed: {error}"])
+            return found  # type: ignore[no-any-return]
+        original = self._job.original
+        if original is None or workload.subject is not original:
+            original = assemble_plainly(workload)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                result = assemble(workload, schedule)
+                return compare(original, result, sample_batch(workload), room=room)
+        except (tf.errors.OpError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
             return None
-        if found.error is not None and not found.error <= found.tolerance:
-            raise _Failed(
-                "schedule", f"its gradients differ from the original's by {found.error:.1e}"
-            )
-        if found.losses and not found.learns:
+
+    def _blame(self, size: Size, here: bool, difference: str) -> None:
+        """Find the pass that differs by itself. If none does, it takes the most intricate."""
+        passes = [name for name in _BY_INTRICACY if name in self._choice.trial.candidate.passes]
+
+        def alone(names: list[str]) -> str | None:
+            if names == passes:
+                return difference
+            assert size.workload is not None
+            workload = dataclasses.replace(size.workload, lean_update="lean-update" in names)
+            found = self._compare(workload, only(size.schedule, names), size.room, here)
+            return found.difference if found else None
+
+        if reason := alone([]):
+            raise _Failed("copy", reason)
+        for name in passes:
+            if reason := alone([name]):
+                raise _Failed("schedule", f"with {name}, {reason}", culprit=name)
+        raise _Failed("schedule", f"with {' and '.join(passes)}, {difference}", culprit=passes[0])
+
+    def _learning(self, before: Simulation) -> None:
+        self._say("Checking that it learns")
+        size = affordable(self._workload, self._schedule, before, self._choice.trial, host_room())
+        found = None
+        try:
+            for environment in ({}, NO_GPU) if self._on_card else (NO_GPU,):
+                if size.workload is not None and found is None:
+                    found = self._trial("learning", size.workload, size.schedule, environment)
+        except WorkerError as error:
+            raise _Failed("model", str(error).rstrip(".")) from error
+        if found is None:
+            self._notes.append("This machine has too little memory to check that it learns.")
+            return
+        if not found.learns:
             shown = ", ".join(f"{loss:.4g}" for loss in found.losses[:5])
             raise _Failed("model", f"its loss does not fall on one repeated batch ({shown})")
-        self._notes += found.notes
-        self._losses |= {"one repeated batch": found.losses} if found.losses else {}
-        return found.error  # type: ignore[no-any-return]
+        self._notes += size.notes
+        self._losses["one repeated batch"] = found.losses
 
     def _memory(self, budget: int) -> int | None:
         self._say(f"Training under a cap of {format_size(budget)}")
@@ -182,7 +271,13 @@ class _Checks:
         return found.peak_bytes  # type: ignore[no-any-return]
 
     def _trial(
-        self, name: str, workload: Workload, schedule: Schedule, environment: Any, *arguments: Any
+        self,
+        name: str,
+        workload: Workload,
+        schedule: Schedule,
+        environment: Any,
+        *arguments: Any,
+        only_there: bool = False,
     ) -> Any:
         """Run one of `trials` in a worker, or here if the user's objects cannot go there."""
         batch = sample_batch(workload)
@@ -198,8 +293,13 @@ class _Checks:
                 )
             except CannotTravel as error:
                 self._travels = False
-                self._notes.append(
-                    f"The checks ran in this process, with no cap of their own: {error}. "
-                    "The weights were put back afterwards."
-                )
+                self._why_here = str(error)
+        if only_there:
+            return Comparison(
+                unchecked=[f"It can run neither here nor in a worker: {self._why_here}."]
+            )
+        self._notes.append(
+            f"The checks ran in this process, with no cap of their own: {self._why_here}. "
+            "The weights were put back afterwards."
+        )
         return trials.in_process(name, workload, schedule, batch, *arguments)

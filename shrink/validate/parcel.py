@@ -17,7 +17,7 @@ from shrink.read.model import open_model
 from shrink.runtime import internals
 from shrink.runtime.model import with_plan
 from shrink.runtime.plan import Plan
-from shrink.runtime.traits import is_stock
+from shrink.runtime.stock import is_stock
 
 
 class CannotTravel(ShrinkError):
@@ -48,9 +48,10 @@ class Parcel:
             with warnings.catch_warnings(action="ignore"):
                 with_plan(workload.model, Plan()).save(path)  # this twin is not compiled
             settings = keras.tree.map_structure(
-                _recipe, (workload.optimizer, workload.compile_arguments)
+                _recipe, (workload.optimizer, workload.loss_scaler, workload.compile_arguments)
             )
-            bare = dataclasses.replace(workload, model=None, optimizer=None, compile_arguments={})
+            emptied: Any = dict.fromkeys(("model", "optimizer", "loss_scaler", "compile_arguments"))
+            bare = dataclasses.replace(workload, **emptied)
             objects = {**_user_objects(workload), **custom_objects}
             self._contents = cloudpickle.dumps((bare, settings, objects))
         except OSError:
@@ -66,7 +67,7 @@ class Parcel:
             # This process's parent wrote the file a moment ago, from code that it already runs.
             model = open_model(self._path, custom_objects=objects, trust_code=True).model
             with keras.saving.custom_object_scope(objects):
-                optimizer, arguments = keras.tree.map_structure(
+                optimizer, scaler, arguments = keras.tree.map_structure(
                     lambda item: item.make() if isinstance(item, _Recipe) else item, settings
                 )
         except (
@@ -81,7 +82,11 @@ class Parcel:
                 f"a worker cannot rebuild the model ({first_line(error)})"
             ) from error
         workload: Workload = dataclasses.replace(
-            bare, model=model.unscheduled(), optimizer=optimizer, compile_arguments=arguments
+            bare,
+            model=model.unscheduled(),
+            optimizer=optimizer,
+            loss_scaler=scaler,
+            compile_arguments=arguments,
         )
         return workload
 
@@ -89,6 +94,8 @@ class Parcel:
 def _recipe(item: Any) -> Any:
     if isinstance(item, keras.Loss):
         return _Recipe(type(item), dict(vars(item)))
+    if isinstance(item, keras.optimizers.LossScaleOptimizer):  # only its own settings count
+        item = internals.copy_optimizer_settings(item, keras.optimizers.SGD())
     if isinstance(item, keras.Metric | keras.Optimizer):
         return _Recipe(type(item), item.get_config())
     return item

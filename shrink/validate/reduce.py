@@ -2,15 +2,17 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import psutil
+import tensorflow as tf
 
 from shrink.errors import InputError
 from shrink.estimator.profiles import profile_for
 from shrink.estimator.simulate import Simulation
-from shrink.estimator.step import profile_of, resident_bytes
+from shrink.estimator.step import batch_bytes, profile_of, resident_bytes
 from shrink.graph.targets import output_shapes
 from shrink.graph.workload import Workload
 from shrink.planner.search import Trial
@@ -28,11 +30,28 @@ class Size:
     workload: Workload | None  # None where not even the rewrite can run
     schedule: Schedule
     comparable: bool  # the original can run too
-    notes: list[str]
+    room: float  # bytes that are left beside its step
+    full_size_fits: bool = False  # however long it takes
+    notes: list[str] = dataclasses.field(default_factory=list)
 
 
-def affordable(workload: Workload, schedule: Schedule, before: Simulation, after: Trial) -> Size:
-    room, resident = 0.6 * psutil.virtual_memory().available, resident_bytes(workload)
+def host_room() -> float:
+    return float(0.6 * psutil.virtual_memory().available)
+
+
+def room_here() -> float:
+    """For a step in this process, whose CPU allocator may be capped."""
+    cap = os.environ.get("TF_CPU_BFC_MEM_LIMIT_IN_MB")
+    if not cap or os.environ.get("TF_CPU_ALLOCATOR_USE_BFC", "").lower() not in ("true", "1"):
+        return host_room()
+    left = int(cap) * 2**20 - tf.config.experimental.get_memory_info("CPU:0")["current"]
+    return float(min(host_room(), 0.6 * left))
+
+
+def affordable(
+    workload: Workload, schedule: Schedule, before: Simulation, after: Trial, room: float
+) -> Size:
+    resident = resident_bytes(workload) - batch_bytes(workload)
     fixed = sum(before.parts[part] for part in ("weights", "optimizer"))
     working = (before.peak_bytes - fixed) * (_CPU_SCRATCH if workload.device == "gpu" else 1)
     slower = (
@@ -43,22 +62,21 @@ def affordable(workload: Workload, schedule: Schedule, before: Simulation, after
     for smallest in _smaller(workload):
         share = _elements(smallest) / _elements(workload)
         quick = before.seconds * slower * share < _COMFORTABLE_SECONDS
-        if quick and working * share < min(_COMFORTABLE_BYTES, room / 2):
+        if quick and working * share < min(_COMFORTABLE_BYTES, room / 3):
             break
     share = _elements(smallest) / _elements(workload)
-    # The comparison holds the weights, their gradients, a slot, and a copy on the host.
-    comparable = 2 * resident + min(working * share, after.peak_bytes + working * share / 2) < room
+    # The comparison holds both steps' gradients.
+    needed = 2 * before.parts["weights"] + working * share
     if smallest is not workload:
         schedule = _scaled(schedule, workload, smallest)
-    if not comparable and after.peak_bytes * share + resident > room:
-        return Size(
-            None, schedule, False, ["This machine has too little memory to check the arithmetic."]
-        )
-    notes = [] if comparable else ["The original is too large to run here, so it was not compared."]
+    if needed > room and after.peak_bytes * share + resident > room:
+        return Size(None, schedule, False, 0)
+    notes = []
     if smallest is not workload:
         shapes = ", ".join(str((smallest.batch_size, *shape)) for shape in smallest.input_shapes)
         notes.append(f"The arithmetic was checked at a reduced size, on a batch of shape {shapes}.")
-    return Size(smallest, schedule, comparable, notes)
+    full_size_fits = 2 * before.parts["weights"] + working < room
+    return Size(smallest, schedule, needed <= room, room - needed, full_size_fits, notes)
 
 
 def _elements(workload: Workload) -> int:
@@ -103,7 +121,7 @@ def _halved(workload: Workload) -> Workload | None:
         )
     )
     return dataclasses.replace(
-        workload, model=model, input_shapes=shapes, target_specs=targets or None
+        workload, model=model, input_shapes=shapes, target_specs=targets or None, weight_specs=None
     )
 
 

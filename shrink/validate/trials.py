@@ -2,28 +2,25 @@
 
 import contextlib
 import dataclasses
-import functools
-import inspect
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
-from unittest import mock
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from shrink import card
 from shrink.errors import first_line
-from shrink.graph.assemble import assemble
+from shrink.graph.assemble import assemble, assemble_plainly, sparing_inner_optimizers
+from shrink.graph.targets import batch_specs
 from shrink.graph.workload import Workload
 from shrink.lossy.training import restored
-from shrink.runtime import internals
-from shrink.runtime.model import variable_bytes
+from shrink.runtime.allowance import variable_bytes
 from shrink.runtime.plan import Schedule
-from shrink.runtime.snapshot import is_seed
+from shrink.runtime.tracing import Trace, UntraceableError
+from shrink.validate.compare import Comparison, compare, is_out_of_memory
 from shrink.validate.parcel import CannotTravel, Parcel
+from shrink.validate.probe import without_randomness
 from shrink.worker import NO_GPU, WorkerError
 
 _MIB = 2**20
@@ -31,9 +28,6 @@ _CUDA_CONTEXT_BYTES = 600_000_000  # lie outside TensorFlow's allocator
 _FIRST_REGION_MIB = 2  # that the CPU's allocator claims for its first tensor
 _CAPPED_STEPS = 2
 _LEARNING_STEPS = 20  # loss scaling may skip the first fifteen
-_TOLERANCE = {False: 1e-3, True: 5e-2}  # by whether any layer computes in 16 bits
-_NOISE_FACTOR = 10
-_RANDOMNESS = ("rate", "stddev", "dropout", "recurrent_dropout")
 
 
 @dataclass(frozen=True)
@@ -68,10 +62,7 @@ class Cap:
 class Findings:
     losses: list[float] = field(default_factory=list)
     learns: bool = False
-    error: float | None = None
-    tolerance: float = 0
     peak_bytes: int | None = None
-    notes: list[str] = field(default_factory=list)
 
     @property
     def finite(self) -> bool:
@@ -88,7 +79,7 @@ def in_worker(name: str, parcel: Parcel, schedule: Schedule, batch: Any, *argume
     except NameError as error:  # a lambda travels without the names that it uses
         raise CannotTravel(f"a worker cannot run the model ({first_line(error)})") from error
     except tf.errors.OpError as error:
-        if _is_out_of_memory(error):
+        if is_out_of_memory(error):
             return None
         raise
 
@@ -97,17 +88,22 @@ def in_process(
     name: str, workload: Workload, schedule: Schedule, batch: Any, *arguments: Any
 ) -> Any:
     try:
-        with restored((workload.own_step or workload.model).variables):
+        model = workload.subject
+        with restored(_reachable_variables(workload)), sparing_inner_optimizers(model):
             return _TRIALS[name](workload, schedule, batch, *arguments)
     except (tf.errors.OpError, ValueError, TypeError) as error:
-        if _is_out_of_memory(error):
+        if is_out_of_memory(error):
             return None
         raise WorkerError(first_line(error)) from error
 
 
-def _is_out_of_memory(error: Exception) -> bool:
-    unallocated_constant = "Cannot parse tensor" in str(error)
-    return unallocated_constant or isinstance(error, tf.errors.ResourceExhaustedError)
+def _reachable_variables(workload: Workload) -> list[keras.Variable]:
+    """The model's variables, and any others that its step writes."""
+    model = assemble_plainly(workload)
+    with contextlib.suppress(UntraceableError), sparing_inner_optimizers(model):
+        step = Trace(lambda batch: [model.test_step(batch)], batch_specs(workload))
+        return [*model.variables, *step.written]
+    return list(model.variables)
 
 
 def memory(workload: Workload, schedule: Schedule, batch: Any, cap: Cap) -> Findings:
@@ -116,11 +112,12 @@ def memory(workload: Workload, schedule: Schedule, batch: Any, cap: Cap) -> Find
     with contextlib.suppress(ValueError):
         tf.config.experimental.reset_memory_stats(device)
     others = _memory_info(device, "current") - sum(map(variable_bytes, model.variables))
-    found = Findings([_step(model, batch) for _ in range(_CAPPED_STEPS)])
+    found = Findings([_step(model, workload, batch) for _ in range(_CAPPED_STEPS)])
     if workload.own_step is None:
-        model.evaluate(*batch, batch_size=workload.batch_size, verbose=0)
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
+        model.evaluate(x, y, workload.batch_size, verbose=0, sample_weight=weights)
         rows = 1 if schedule.head_rows else schedule.micro_rows or workload.batch_size
-        model.predict_on_batch(keras.tree.map_structure(lambda x: x[:rows], batch[0]))
+        model.predict_on_batch(keras.tree.map_structure(lambda part: part[:rows], x))
     peak = _memory_info(device, "peak")
     found.peak_bytes = peak - max(others, 0) if peak else None
     return found
@@ -133,118 +130,40 @@ def _memory_info(device: str, key: str) -> int:
         return 0
 
 
-def _step(model: keras.Model, batch: Any) -> float:
-    rows = len(keras.tree.flatten(batch)[0])
-    history = model.fit(*batch, batch_size=rows, shuffle=False, verbose=0).history
-    return float(history.get("loss", next(iter(history.values()), [0.0]))[0])
+def _step(model: keras.Model, workload: Workload, batch: Any) -> float:
+    quiet = {"shuffle": False, "verbose": 0}
+    if workload.step_data is None:
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
+        run = model.fit(x, y, workload.batch_size, sample_weight=weights, **quiet)
+    else:
+        with tf.device("CPU:0"):
+            batches = tf.data.Dataset.from_tensors(batch)
+        run = model.fit(batches, **quiet)
+    return float(run.history.get("loss", next(iter(run.history.values()), [0.0]))[0])
 
 
-def arithmetic(
-    workload: Workload, schedule: Schedule, batch: Any, compare: bool, must_learn: bool
-) -> Findings:
-    found = Findings()
+def learning(workload: Workload, schedule: Schedule, batch: Any) -> Findings:
+    """Train on one repeated batch until its loss falls."""
     # XLA on a CPU takes minutes over loops of convolutions.
     workload = workload if card.holds_gpu() else dataclasses.replace(workload, jit_compile=False)
-    with _without_randomness(workload.own_step or workload.model):
-        if compare:
-            _compare(workload, schedule, batch, found)
-        if must_learn:
-            _learn(assemble(workload, schedule), batch, found)
+    model, found = assemble(workload, schedule), Findings()
+    with without_randomness(model):
+        for attempt in range(2):
+            first = len(found.losses)
+            while len(found.losses) < first + _LEARNING_STEPS and found.finite:
+                found.losses.append(_step(model, workload, batch))
+                found.learns = found.finite and found.losses[-1] < found.losses[first]
+                if found.learns and len(found.losses) >= first + 3:
+                    return found
+            if attempt == 0:  # trained weights can sit where the usual step overshoots
+                with contextlib.suppress(TypeError, AttributeError):  # a schedule cannot be set
+                    model.optimizer.learning_rate = model.optimizer.learning_rate / 100
     return found
 
 
-def _learn(model: keras.Model, batch: Any, found: Findings) -> None:
-    for attempt in range(2):
-        first = len(found.losses)
-        while len(found.losses) < first + _LEARNING_STEPS and found.finite:
-            found.losses.append(_step(model, batch))
-            found.learns = found.finite and found.losses[-1] < found.losses[first]
-            if found.learns and len(found.losses) >= first + 3:
-                return
-        if attempt == 0:  # trained weights can sit where the usual step overshoots
-            with contextlib.suppress(TypeError, AttributeError):  # a schedule cannot be set
-                model.optimizer.learning_rate = model.optimizer.learning_rate / 100
+def comparison(workload: Workload, schedule: Schedule, batch: Any, room: float) -> Comparison:
+    """For a model that cannot be compared where it lives: against a copy of its layers."""
+    return compare(assemble_plainly(workload), assemble(workload, schedule), batch, room=room)
 
 
-def _compare(workload: Workload, schedule: Schedule, batch: Any, found: Findings) -> None:
-    plain = dataclasses.replace(workload, lean_update=False)
-    expected = _outcome(plain, Schedule(), batch)
-    found.error = _distance(_outcome(workload, schedule, batch), expected)
-    layers = internals.all_layers(workload.model)
-    found.tolerance = _TOLERANCE[any(layer.compute_dtype.endswith("float16") for layer in layers)]
-    if found.error <= found.tolerance:
-        return
-    # Deep networks amplify rounding. See how far the original's own step moves with it.
-    noise = _distance(_outcome(plain, Schedule(), _nudged(batch), reseed=True), expected)
-    if not math.isfinite(noise) or noise * _NOISE_FACTOR >= 1:
-        found.error = None
-        found.notes.append(
-            "The steps could not be compared: the original's own step is not repeatable, as with "
-            "a layer that draws random numbers even at inference."
-        )
-    found.tolerance = max(found.tolerance, _NOISE_FACTOR * noise)
-
-
-def _outcome(
-    workload: Workload, schedule: Schedule, batch: Any, *, reseed: bool = False
-) -> list[list[np.ndarray]]:
-    """One step's gradients, its loss, and the layers' state after it."""
-    # SGD's momentum holds the gradient itself, which a difference of weights would round away.
-    probe = keras.optimizers.SGD(2.0**-20, momentum=0.5)
-    workload = dataclasses.replace(workload, optimizer=probe, compact_optimizer=False)
-    model = assemble(workload, schedule)
-    state = [
-        v
-        for v in model.non_trainable_weights
-        if v.dtype.startswith("float") and variable_bytes(v) < _MIB
-    ]
-    seeds = list(filter(is_seed, model.variables))
-    with restored([*model.trainable_variables, *state, *seeds]):
-        for seed in seeds if reseed else ():
-            seed.assign(seed + 1000)
-        loss = _step(model, batch)
-        optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-        is_probe = type(optimizer) is keras.optimizers.SGD and getattr(optimizer, "momentums", None)
-        moved = optimizer.momentums if is_probe else model.trainable_variables
-        return [[v.numpy() for v in moved], [np.asarray(loss)], [v.numpy() for v in state]]
-
-
-def _distance(found: list[list[np.ndarray]], expected: list[list[np.ndarray]]) -> float:
-    def norm(arrays: Any) -> float:
-        return math.sqrt(sum(float(np.sum(np.square(a, dtype=np.float64))) for a in arrays))
-
-    errors = [
-        norm(a - b for a, b in zip(ours, theirs, strict=True)) / (norm(theirs) or 1.0)
-        for ours, theirs in zip(found, expected, strict=True)
-    ]
-    return float(np.max(errors))
-
-
-def _nudged(batch: Any) -> Any:
-    """The rows reversed, and each number moved by one unit in its last place."""
-
-    def nudge(array: np.ndarray) -> np.ndarray:
-        flipped = np.ascontiguousarray(array[::-1])
-        return np.nextafter(flipped, 2 * flipped) if array.dtype.kind == "f" else flipped
-
-    return keras.tree.map_structure(nudge, batch)
-
-
-@contextlib.contextmanager
-def _without_randomness(model: keras.Model) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for layer in internals.all_layers(model):
-            if len(internals.all_layers(layer)) > 1 or not any(map(is_seed, layer.variables)):
-                continue
-            changes: dict[str, Any] = {n: 0.0 for n in _RANDOMNESS if n in vars(layer)}
-            if not changes and "training" in inspect.signature(layer.call).parameters:
-                changes["call"] = functools.partial(_at_inference, layer.call)
-            stack.enter_context(mock.patch.dict(vars(layer), changes))
-        yield
-
-
-def _at_inference(call: Any, *args: Any, **kwargs: Any) -> Any:
-    return call(*args, **{**kwargs, "training": False})
-
-
-_TRIALS: dict[str, Any] = {"memory": memory, "arithmetic": arithmetic}
+_TRIALS: dict[str, Any] = {"memory": memory, "learning": learning, "comparison": comparison}

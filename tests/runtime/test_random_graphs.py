@@ -8,6 +8,7 @@ import pytest
 from keras import layers
 
 from shrink.runtime.executor import Executor
+from shrink.runtime.graph import Graph
 from shrink.runtime.plan import Block, Plan
 from tests.helpers import assert_same_step, random_batch, scheduled
 
@@ -95,7 +96,7 @@ def test_a_random_schedule_takes_the_originals_step(seed):
     rng = random.Random(seed)
     keras.utils.set_random_seed(seed)
     model = random_model(rng)
-    executor, blocks = Executor(model, Plan()), ()
+    executor, blocks = Executor(Graph(model), Plan()), ()
     while not blocks:
         blocks = random_blocks(rng, executor, 0, len(executor.graph.nodes))
     normalizes = any(isinstance(layer, layers.BatchNormalization) for layer in model.layers)

@@ -54,7 +54,7 @@ def test_a_pass_that_changes_the_gradients_is_dropped(monkeypatch, in_this_proce
     monkeypatch.setattr(executor, "recompute", lambda *given: [1.1 * t for t in honest(*given)])
     model = deep()
     budget, before = int(0.8 * shrink.estimate(model, **OPTIONS).peak_bytes), model.get_weights()
-    with pytest.raises(shrink.ValidationError, match="gradients differ"):
+    with pytest.raises(shrink.ValidationError, match=r"with recompute, .* gradient of .* differs"):
         shrink.rewrite(model, budget, **OPTIONS, passes="recompute")
     assert all(map(np.array_equal, before, model.get_weights()))
 
