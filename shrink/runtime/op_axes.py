@@ -12,6 +12,8 @@ from typing import Any, Literal
 import numpy as np
 import tensorflow as tf
 
+from shrink.runtime import internals
+
 Labels = Sequence[Hashable | None]
 # "size" is a shape, which may grow with the data. "setting" is anything else that is not data.
 Operand = Labels | Literal["size", "setting"]
@@ -51,7 +53,7 @@ def _rule(names: str) -> Callable[[Any], Any]:
 
 
 def _constant(tensor: tf.Tensor) -> list[Any]:
-    value = tf.get_static_value(tensor)
+    value = internals.folded(tensor)
     if value is None:
         raise _NotConstant
     return list(np.ravel(value))

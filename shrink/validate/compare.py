@@ -77,6 +77,7 @@ def differing_setting(original: keras.Model, result: keras.Model) -> str | None:
     def settings(optimizer: Any) -> dict[str, Any]:
         inner = getattr(optimizer, "inner_optimizer", None)
         own = {"class": type(optimizer).__name__, **internals.plain_settings(optimizer)}
+        own.pop("name", None)
         if inner is not None:
             return own | {f"inner {name}": value for name, value in settings(inner).items()}
         return own | {"learning_rate": internals.learning_rate_setting(optimizer)}

@@ -59,7 +59,8 @@ class Probe:
 
     def run(self, batch: Any, scale: float, *, wide: bool = False) -> Record:
         """With the loss times `scale`, and with `wide` in float64."""
-        metrics = [(m, v) for m in self._model.metrics for v in m.variables]
+        leaves = (m for each in self._model.metrics for m in getattr(each, "metrics", [each]))
+        metrics = [(m, v) for m in leaves for v in m.variables]
         tallies = {id(internals.storage_of(v)): internals.storage_of(v) for _, v in metrics}
         used = {id(variable): variable for variable in self._function.graph.variables}
         with _put_back([*used.values(), *tallies.values()]) as before:

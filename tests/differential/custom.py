@@ -30,6 +30,11 @@ def sliced_gradient(x):
     return tape.gradient(y, x)
 
 
+def orthogonalised(x):
+    # TensorFlow has no gradient for this where the number of rows is free.
+    return x + tf.square(tf.linalg.qr(tf.stop_gradient(x + tf.sin(9 * x)))[0])
+
+
 ROW_WISE = {
     "swish": tf.nn.silu,
     "gated": lambda x: x * ops.sigmoid(ops.roll(x, 1, -1)),
@@ -61,7 +66,7 @@ COUPLING = {
     "softmax, all folded": folded(lambda x: 30 * tf.transpose(tf.nn.softmax(tf.transpose(x)))),
     "lower triangle": folded(lambda x: x + tf.linalg.band_part(x, 0, -1)),
     "band of rows": over_rows(lambda x: tf.linalg.band_part(x, 3, 3)),
-    "orthogonalised": folded(lambda x: x + tf.square(tf.linalg.qr(x + tf.sin(9 * x))[0])),
+    "orthogonalised": folded(orthogonalised),
     "mixed up": lambda x: 0.7 * x + 0.3 * x[::-1],
     "rolled": lambda x: x + tf.roll(x, 1, 0),
     "running total": lambda x: tf.cumsum(x) / 4,

@@ -8,6 +8,7 @@ import pytest
 import shrink
 from shrink.runtime.model import plan_of
 from shrink.runtime.plan import FORMAT, Plan
+from tests.formats import classes  # noqa: F401, which registers them
 
 FILES = sorted(Path(__file__).parent.glob("*.keras"))
 

@@ -10,6 +10,7 @@ from keras import layers
 
 import shrink
 from shrink.runtime.plan import FORMAT, Block
+from tests.formats.classes import Tagger
 from tests.helpers import scheduled
 
 RANDOM = np.random.default_rng(0)
@@ -23,7 +24,9 @@ def every_block():
     model = keras.Model(image, layers.Dense(5, "softmax")(layers.GRU(3, return_sequences=True)(h)))
     first = Block("recompute", 0, 4, (Block("split", 0, 2, rows=1, tile=(4, None)),))
     loops = {"micro_rows": 2, "head_start": 6, "head_rows": 7}
-    small = scheduled(model, first, Block("chunk", 5, 6, length=4), lean_update=True, **loops)
+    small = scheduled(
+        model, first, Block("chunk", 5, 6, length=4, count=3), lean_update=True, **loops
+    )
     small.compile("adam", "sparse_categorical_crossentropy")
     return small, RANDOM.random((4, 12, 12, 1)), RANDOM.integers(5, size=(4, 10))
 
@@ -54,9 +57,18 @@ def converted():
     return shrink.rewrite(old, "1GB", validate=False), RANDOM.random((4, 3)), RANDOM.random((4, 3))
 
 
+def subclassed():
+    model, x = Tagger(), RANDOM.integers(9, size=(8, 64), dtype="int32")
+    model.compile("adam", "mse")
+    batch = (x, RANDOM.random((8, 64, 1), "float32"))
+    options = {"data": batch, "batch_size": 8, "device": "cpu", "reserve": 0}
+    budget = shrink.estimate(model, **options).peak_bytes * 3 // 4
+    return shrink.rewrite(model, budget, **options, allow="exact", validate=False), *batch
+
+
 if __name__ == "__main__":
     keras.utils.set_random_seed(0)
-    for make in (every_block, every_approximation, converted):
+    for make in (every_block, every_approximation, converted, subclassed):
         path = Path(__file__).with_name(f"{FORMAT}-{make.__name__}.keras")
         if not path.exists():
             model, x, y = make()

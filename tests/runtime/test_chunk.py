@@ -1,6 +1,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 from shrink.runtime.chunk import chunk_kind
@@ -72,3 +73,30 @@ def test_recurrence_by_stretches_heeds_masks_and_dropout(layer):
 def test_frames_run_in_pieces(layer):
     model = keras.Sequential([keras.Input((5, 6, 2)), layers.Dense(2), layer()])
     assert_same_step(model, chunked(model, 3), random_batch(model, 2))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: layers.GRU(3),
+        lambda: layers.Bidirectional(layers.SimpleRNN(3, return_sequences=True)),
+        lambda: layers.TimeDistributed(layers.Dense(3, "tanh")),
+    ],
+)
+def test_a_trace_with_a_free_length_takes_any_number_of_steps(layer, compiled):
+    stack = [layers.Embedding(5, 4, mask_zero=True), layer()]
+    model = keras.Sequential([keras.Input((None,), dtype="int32"), *stack])
+    small = scheduled(model, Block("chunk", 1, 2, length=3, count=3))
+
+    def step(model, words):
+        with tf.GradientTape() as tape:
+            outputs = model(words, training=True)
+        return [outputs, *map(tf.convert_to_tensor, tape.gradient(outputs, model.weights))]
+
+    spec = tf.TensorSpec((None, None), "int32")
+    traced = tf.function(lambda words: step(small, words), [spec], False, jit_compile=compiled)
+    for steps in (7, 2):  # two steps leave a stretch empty
+        words = WORDS[:, :steps]
+        for found, expected in zip(traced(words), step(model, words), strict=True):
+            np.testing.assert_allclose(found, expected, atol=1e-5)

@@ -65,9 +65,25 @@ def test_a_copy_shares_layers_and_has_its_own_flag(model):
 
 def test_a_stateless_scope_hides_a_variable():
     variable = keras.Variable(1.0)
-    with keras.StatelessScope([(variable, 2.0)]):
-        assert internals.current_value(variable) == 2
-    assert internals.current_value(variable) == 1
+    with keras.StatelessScope([(variable, 2.0)]) as scope:
+        assert internals.current_value(variable) == 2 and internals.stateless_scope() is scope
+    assert internals.current_value(variable) == 1 and internals.stateless_scope() is None
+
+
+def test_a_layer_shows_how_it_was_made(model):
+    class Untold(keras.Model):
+        def call(self, x):
+            assert self.gain.dtype == "float16" and internals.stored_dtype(self.gain) == "float32"
+            return self.inner(x)
+
+    untold = Untold(dtype="mixed_float16")
+    untold.inner, untold.gain = model, untold.add_weight(shape=())
+    untold(X)
+    assert [id(variable) for variable in internals.own_variables(untold)] == [id(untold.gain)]
+    assert internals.takes_training(model) and not internals.takes_training(untold)
+    with keras.RematScope(mode="full"):
+        layer = layers.Dense(1)
+    assert (internals.remat_mode(layer), internals.remat_mode(model)) == ("full", None)
 
 
 def test_penalties_pile_up_within_a_call_and_name_their_layer():
@@ -103,8 +119,10 @@ def test_what_compile_was_given_can_be_read_and_used(model):
     internals.track_loss(model, internals.penalty_term(model, tf.constant([1.0, 2.0])), 2)
     assert model.get_metrics_result() == {"loss": 3, "mae": 1}
     metric = keras.metrics.MeanMetricWrapper(keras.losses.huber, delta=0.5)
-    assert internals.wrapped_function(metric) is keras.losses.huber
-    assert internals.metric_function(metric)(ones, zeros)[0] == 0.375
+    assert internals.wrapped_function(metric) == (keras.losses.huber, {"delta": 0.5})
+    internals.forget_compile(model)
+    model.compile("sgd")
+    assert internals.compiled_loss(model) is None and [m.name for m in model.metrics] == ["loss"]
 
 
 def test_attention_and_recurrence_run_in_parts():
@@ -139,13 +157,26 @@ def test_a_tape_takes_a_gradient_of_our_own():
     assert tape.gradient(y, X)[0, 0] == 7
 
 
+def test_a_new_tape_works_where_the_others_are_stopped():
+    with internals.unrecorded(), internals.recording(), tf.GradientTape() as tape:
+        tape.watch(X)
+        y = 3 * X
+    assert tape.gradient(y, X)[0, 0] == 3
+
+
+def test_an_operation_can_be_replaced_or_run_by_its_name():
+    with internals.replacing_results(lambda op: op.inputs[0] + 1 if op.type == "Sin" else None):
+        traced = tf.function(lambda x: tf.sin(x), autograph=False).get_concrete_function(X)
+    assert traced(X)[0, 0] == 2
+    assert internals.run_kernel("Neg", [X], {"T": tf.float32.as_datatype_enum}, 1)[0][0, 0] == -1
+
+
 def test_traces_and_handles_can_be_read():
     inner = tf.function(lambda x: tf.sin(x))
     graph = tf.function(lambda x: inner(x)).get_concrete_function(X).graph
     (call,) = (op for op in graph.get_operations() if "Call" in op.type)
     by_name = internals.traced_graph(call, call.get_attr("f").name)
-    for found in (by_name, internals.called_graph(call, "f", call.inputs)):
-        assert "Sin" in [op.type for op in found.get_operations()]
+    assert "Sin" in [op.type for op in by_name.get_operations()]
     with graph.as_default():
         tf.while_loop(lambda x: x[0, 0] < 3, lambda x: [x + 1], graph.inputs[:1])
         (loop,) = (op for op in graph.get_operations() if "While" in op.type)
@@ -171,6 +202,7 @@ def test_an_optimizer_shows_its_state_and_hands_on_its_settings(model):
         optimizer.build(model.weights)
         assert internals.decays(optimizer, kernel) and not internals.decays(optimizer, bias)
     assert internals.learning_rate_setting(twin) is schedule
+    assert internals.plain_settings(twin)["beta_2"] == 0.999
     assert internals.optimized_variables(twin)[internals.variable_index(twin, bias)] is bias
     assert internals.stock_slot(twin, kernel, "velocity").shape == kernel.shape
     assert not internals.has_several_workers(internals.optimizer_strategy(twin))
@@ -205,9 +237,12 @@ def test_a_model_is_rebuilt_from_its_config_and_weights(model, tmp_path):
     assert issubclass(internals.application_layer("LayerScale"), keras.Layer)
 
 
-def test_a_graphs_custom_gradients_can_be_forgotten():
+def test_a_graphs_custom_gradients_can_be_traced_and_forgotten():
     doubled = tf.custom_gradient(lambda x: (x, lambda dy: 2 * dy))
     graph = tf.function(doubled, autograph=False).get_concrete_function(tf.TensorSpec(())).graph
+    (op,) = filter(internals.has_custom_gradient, graph.get_operations())
+    incoming, found = internals.trace_custom_gradient(op)
+    assert found[-1].op.type == "Mul" and found[-1].op.inputs[1] is incoming[0]
     with graph.as_default():
         assert tf.gradients(graph.outputs, graph.inputs)[0] is not None
         internals.forget_custom_gradients(graph)
