@@ -12,7 +12,6 @@ import keras
 from shrink import card
 from shrink.errors import InputError
 from shrink.options import Options
-from shrink.pipeline.inference import plan_inference
 from shrink.pipeline.intake import take_in
 from shrink.pipeline.run import Run
 from shrink.pipeline.sizing import size_up
@@ -69,6 +68,9 @@ def rewrite(
         job = take_in(model, options)
         if mode == "train":
             return Run(job, size, options, say).finish(in_users_process=True)
+        # Training needs no onnx, which a notebook may be unable to import until it restarts.
+        from shrink.pipeline.inference import plan_inference
+
         say("Planning and exporting for inference")
         with tempfile.TemporaryDirectory(prefix="shrink-") as folder:
             planned = plan_inference(job, size, options, Path(folder, "model.onnx"))

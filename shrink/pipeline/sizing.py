@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 from shrink.estimator.step import estimate_step, profile_of
-from shrink.export import infer, memory
 from shrink.graph.workload import Device
 from shrink.options import Options
 from shrink.pipeline.bench import Bench
@@ -128,23 +127,26 @@ class _Training:
 
 class _Inference:
     def __init__(self, job: Job, options: Options) -> None:
+        from shrink.export import infer, memory  # training needs no onnx
+
+        self._infer, self._memory = infer, memory
         self._workload, self._reserve = job.workload, options.reserve
         self._at = functools.cache(self._estimate)
 
-    def _estimate(self, rows: int, device: Device) -> memory.InferenceEstimate:
+    def _estimate(self, rows: int, device: Device) -> Any:
         workload = self._workload
-        return memory.estimate_inference(workload.model, rows, workload.input_shapes, device)
+        return self._memory.estimate_inference(workload.model, rows, workload.input_shapes, device)
 
     def now(self) -> Any:
         return self._at(self._workload.batch_size, self._workload.device)
 
     def reserve(self, budget: int, device: Device) -> int:
         return int(
-            infer.default_reserve(device, budget) if self._reserve is None else self._reserve
+            self._infer.default_reserve(device, budget) if self._reserve is None else self._reserve
         )
 
     def peak_at(self, rows: int) -> int:
-        return self._at(rows, self._workload.device).peak_bytes
+        return int(self._at(rows, self._workload.device).peak_bytes)
 
     def least(self, enough: int) -> tuple[int, int, int]:
         found = self._at(self._workload.batch_size, "gpu")
