@@ -96,7 +96,7 @@ def _stand_in(layer: keras.Layer, new_name: Any) -> list[keras.Layer]:
     common = {"dtype": layer.dtype_policy, "trainable": False}
     own = {"name": layer.name, "activity_regularizer": layer.activity_regularizer, **common}
     if kind is Int8Embedding:
-        return [kind(layer.input_dim, layer.output_dim, layer.mask_zero, **own)]
+        return [kind(layer.input_dim, layer.output_dim, layer.mask_zero, padded=True, **own)]
     own |= {name: getattr(layer, name, 1) for name in (*kind.settings, "activation", "use_bias")}
     if type(layer) not in _SEPARABLE:
         return [kind(**own)]
@@ -114,7 +114,7 @@ def _stand_in(layer: keras.Layer, new_name: Any) -> list[keras.Layer]:
 
 
 def _quantize(layer: keras.Layer, target: Int8Layer) -> None:
-    matrix = Matrix(layer, _kernel(layer), target.codes.shape[-1])
+    matrix = Matrix(layer, _kernel(layer), target.kernel_shape[-1])
     if not matrix.has_value:
         _draw(matrix, target)
         return
@@ -128,7 +128,7 @@ def _quantize(layer: keras.Layer, target: Int8Layer) -> None:
     for rows, block in matrix.blocks():
         own = divisor if by_column else divisor[np.arange(rows.start, rows.stop) % channels, None]
         codes[rows] = np.rint(block / own)
-    target.codes.assign(codes.reshape(target.codes.shape))
+    target.assign_codes(codes)
     target.scale.assign(scale.reshape(target.scale.shape))
 
 
@@ -139,5 +139,5 @@ def _draw(matrix: Matrix, target: Int8Layer) -> None:
     scale = (abs(mean) + reach) / _LIMIT or 1.0
     low, high = round((mean - reach) / scale), round((mean + reach) / scale)
     rng = np.random.default_rng(np.random.randint(2**31))  # follows keras.utils.set_random_seed
-    target.codes.assign(rng.integers(low, high, target.codes.shape, np.int8, endpoint=True))
+    target.assign_codes(rng.integers(low, high, target.kernel_shape, np.int8, endpoint=True))
     target.scale.assign(np.full(target.scale.shape, scale, np.float32))

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import keras
 
-from shrink import card
+from shrink import card as cards
 from shrink.errors import InputError
 from shrink.options import Options
 from shrink.pipeline.intake import take_in
@@ -29,13 +29,14 @@ Source: TypeAlias = keras.Model | str | os.PathLike[str]
 
 def rewrite(
     model: Source,
-    budget: str | float,
+    budget: str | float | None = None,
     *,
     batch_size: int | None = None,
     input_shape: Any = None,
     data: Any = None,
     validation_data: Any = None,
     device: str = "auto",
+    card: str | None = None,
     reserve: str | float | None = None,
     optimizer: Any = None,
     loss: Any = None,
@@ -55,17 +56,19 @@ def rewrite(
 ) -> keras.Model:
     """A compiled model that trains within `budget`, changed as little as possible.
 
-    `model` is a Keras model, or a path as the command takes it. The result shares every weight
-    that no pass changed with `model`, and with it the optimizer's state. The keywords are the
-    command's flags: see docs/reference.md. With `mode="infer"`, the budget is met by the file
-    that `export_onnx` writes for the result.
+    `model` is a Keras model, or a path as the command takes it. Without a budget, the plan is for
+    the card in sight, or the one that `card` names. The result shares every weight that no pass
+    changed with `model`, and with it the optimizer's state. The keywords are the command's flags:
+    see docs/reference.md. With `mode="infer"`, the budget is met by the file that `export_onnx`
+    writes for the result.
 
     Raises `BudgetError` if no plan fits, and `ValidationError` if none that fits passes its checks.
     """
     options = Options(**{k: v for k, v in locals().items() if k not in ("model", "budget")})
-    size = card.resolve_budget(budget)
+    gpu = cards.find(card, options.device, budget)
+    size = cards.resolve_budget(budget, gpu)
     with progress(verbose) as say:
-        job = take_in(model, options)
+        job = take_in(model, options, gpu)
         if mode == "train":
             return Run(job, size, options, say).finish(in_users_process=True)
         # Training needs no onnx, which a notebook may be unable to import until it restarts.
@@ -87,6 +90,7 @@ def estimate(
     input_shape: Any = None,
     data: Any = None,
     device: str = "auto",
+    card: str | None = None,
     mode: str = "train",
     reserve: str | float | None = None,
     optimizer: Any = None,
@@ -98,9 +102,10 @@ def estimate(
 ) -> Estimate:
     """The peak memory of one step, what takes it, and which cards hold it. Allocates no weights."""
     options = Options(**{k: v for k, v in locals().items() if k not in ("model", "budget")})
-    size = None if budget is None else card.resolve_budget(budget)
+    gpu = cards.find(card, options.device, budget)
+    size = cards.budget_if_any(budget, gpu)
     with progress(False):
-        return size_up(take_in(model, options, values=False), size, options)
+        return size_up(take_in(model, options, gpu, values=False), size, options)
 
 
 def load(

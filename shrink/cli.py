@@ -15,7 +15,7 @@ from typing import Any, TextIO
 
 import click
 
-from shrink import outputs
+from shrink import card, outputs
 from shrink.errors import InputError, ShrinkError, first_line
 from shrink.options import Options
 from shrink.planner.rewrites import TIERS
@@ -59,6 +59,7 @@ _WORKLOAD = _options(
         default="auto",
         help="gpu works without one.",
     ),
+    _option("--card", metavar="NAME", help='Plan for this card, such as "RTX 3060".'),
     _option("--mode", type=click.Choice(["train", "infer"]), default="train", show_default=True),
     _option("--reserve", metavar="SIZE", help="Held back for fragmentation and CUDA."),
     _option("--optimizer", metavar="NAME", help="Instead of the model's own."),
@@ -76,12 +77,7 @@ _SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
 
 @click.command(context_settings=_SETTINGS, no_args_is_help=True)
-@_option(
-    "--budget",
-    required=True,
-    metavar="SIZE",
-    help="Such as 8GB, or auto for the card's free memory.",
-)
+@_option("--budget", metavar="SIZE", help="Such as 8GB.  [default: your card]")
 @_WORKLOAD
 @_option(
     "--allow", type=click.Choice(TIERS), default="structural", help="The harshest tier permitted."
@@ -103,7 +99,7 @@ _SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 @_MODEL
 @click.version_option(package_name="keras-shrink", prog_name="shrink")
 def rewrite(
-    model: str, budget: str, out: Path | None, force: bool, as_json: bool, **given: Any
+    model: str, budget: str | None, out: Path | None, force: bool, as_json: bool, **given: Any
 ) -> None:
     """Rewrite a Keras model to train within a memory budget, and export it to ONNX.
 
@@ -162,7 +158,7 @@ def export(
 
 
 def _checked(budget: str | None, given: dict[str, Any]) -> Options:
-    if budget is not None and budget.strip().lower() != "auto":
+    if budget is not None and not card.is_automatic(budget):
         parse_size(budget)
     return Options(**given)
 

@@ -28,9 +28,12 @@ def leave_the_gpu_to_workers() -> None:
     tf.config.set_visible_devices([], "GPU")
 
 
-def rewrite_into(folder: Path, source: str, budget: str, options: Options, say: Say) -> Report:
-    size = card.resolve_budget(budget)
-    job = take_in(source, options)
+def rewrite_into(
+    folder: Path, source: str, budget: str | None, options: Options, say: Say
+) -> Report:
+    gpu = card.find(options.card, options.device, budget)
+    size = card.resolve_budget(budget, gpu)
+    job = take_in(source, options, gpu)
     if options.mode == "train":
         model = _for_training(folder, job, size, options, say)
     else:
@@ -65,8 +68,9 @@ def _for_training(folder: Path, job: Job, budget: int, options: Options, say: Sa
 
 
 def estimate(source: str, budget: str | None, options: Options) -> Estimate:
-    size = None if budget is None else card.resolve_budget(budget)
-    return size_up(take_in(source, options, values=False), size, options)
+    gpu = card.find(options.card, options.device, budget)
+    size = card.budget_if_any(budget, gpu)
+    return size_up(take_in(source, options, gpu, values=False), size, options)
 
 
 def export(source: str, path: Path, precision: str | None, options: Options) -> ExportReport:

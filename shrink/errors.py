@@ -2,6 +2,16 @@
 
 import itertools
 
+# What TensorFlow and CUDA say, in errors of many classes, when they find no room.
+_OUT_OF_MEMORY = (
+    "RESOURCE_EXHAUSTED",
+    "CUDA_ERROR_OUT_OF_MEMORY",
+    "Cannot parse tensor",  # a constant
+    "Dst tensor is not initialized",  # a copy to the card
+    "Failed to determine best cudnn",  # autotuning
+    "No algorithm worked",
+)
+
 
 class ShrinkError(Exception):
     """The base of every error that shrink raises."""
@@ -36,6 +46,12 @@ class ValidationError(ShrinkError):
 
 class ExportError(ShrinkError):
     """No correct ONNX file could be written."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or type(error).__name__ == "ResourceExhaustedError":
+        return True
+    return any(words in str(error) for words in _OUT_OF_MEMORY)
 
 
 def first_line(error: BaseException) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from shrink.card import named
 from shrink.errors import InputError
 from shrink.graph.registry import check_names
 from shrink.planner.rewrites import TIERS, Tier
@@ -18,6 +19,7 @@ class Options:
     data: Any = None
     validation_data: Any = None
     device: str = "auto"
+    card: str | None = None
     mode: str = "train"
     reserve: Any = None
     optimizer: Any = None
@@ -40,6 +42,11 @@ class Options:
         for name, known in choices.items():
             if getattr(self, name) not in known:
                 self._refuse(name, f"one of {', '.join(known)}")
+        if self.card is not None:
+            named(self.card)
+            if self.device == "cpu":
+                self._refuse("device", "gpu or auto when a card is named")
+            self.device = "gpu"
         for name in ("batch_size", "replicas"):
             if (value := getattr(self, name)) is not None:
                 if not isinstance(value, numbers.Integral) or int(value) < 1:

@@ -1,28 +1,35 @@
 """Runs a function in a fresh process: for a memory cap, for Keras 2, for ONNX conversion.
 
 The call and its outcome travel as pickles in a private folder. The worker's own output goes to a
-log there, so TensorFlow's noise never reaches the user. The worker ends when its parent does.
+log there, so TensorFlow's noise never reaches the user. The worker ends when its parent does,
+or when its time is up.
 """
 
 import contextlib
+import ctypes
 import importlib
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import psutil
 
 from shrink.errors import ShrinkError, first_line
 
 # Neither the card nor a cap that the parent has on the CPU's allocator.
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1", "TF_CPU_ALLOCATOR_USE_BFC": "false"}
+_LONGEST_SECONDS = 3600
+_PR_SET_PDEATHSIG = 1
 
 
 class WorkerError(ShrinkError):
@@ -34,8 +41,17 @@ class WorkerError(ShrinkError):
         self.died = died
 
 
+class WorkerTimeout(WorkerError):
+    pass
+
+
 def run_in_worker(
-    function: str, /, *args: Any, environment: Mapping[str, str] | None = None, **kwargs: Any
+    function: str,
+    /,
+    *args: Any,
+    environment: Mapping[str, str] | None = None,
+    seconds: float = _LONGEST_SECONDS,
+    **kwargs: Any,
 ) -> Any:
     """Return `function(*args, **kwargs)`, where `function` is written "module:name".
 
@@ -49,15 +65,19 @@ def run_in_worker(
         with (folder / "log").open("wb") as log:
             process = subprocess.Popen(
                 # -P: a user's keras.py or shrink/ in the current folder must not be imported.
-                [sys.executable, "-P", "-m", "shrink.worker", name],
+                [sys.executable, "-P", "-m", "shrink.worker", name, str(os.getpid())],
                 env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3", **(environment or {})},
-                stdin=subprocess.PIPE,
+                stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
             )
         with process:
             try:
-                process.wait()
+                process.wait(seconds)
+            except subprocess.TimeoutExpired:
+                raise WorkerTimeout(
+                    f"A worker process gave no answer in {seconds:.0f} s."
+                ) from None
             finally:
                 process.kill()
         output = (folder / "log").read_text(errors="replace")[-4000:]
@@ -73,14 +93,20 @@ def run_in_worker(
     return value
 
 
-def _exit_with_parent() -> None:
-    with contextlib.suppress(OSError):
-        os.read(0, 1)  # returns only when the parent's end of the pipe closes
-    os._exit(1)
+def _exit_with_parent(parent: int) -> None:
+    def wait() -> None:
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(parent)
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.5)
+        os._exit(1)
+
+    if sys.platform == "linux":  # no thread runs while TensorFlow hangs with Python's lock
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def _serve(folder: Path) -> None:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
         with (folder / "call").open("rb") as file:
             sys.path[:], function = pickle.load(file)
@@ -102,4 +128,5 @@ def _serve(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    _exit_with_parent(int(sys.argv[2]))
     _serve(Path(sys.argv[1]))

@@ -75,4 +75,6 @@ def writes_variable(op_type: str) -> bool:
 
 def is_sparse_access(op_type: str) -> bool:
     """Whether the operation reads or writes some rows of a variable."""
-    return op_type.startswith(("ResourceGather", "ResourceScatter", "ResourceSparseApply"))
+    return op_type.startswith(
+        ("ResourceGather", "ResourceScatter", "ResourceSparseApply", "ResourceStrided")
+    )

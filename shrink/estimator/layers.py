@@ -121,7 +121,10 @@ class Surveyor:
             return tf.TensorSpec(specs[slot].shape, specs[slot].dtype)
 
         masks = [specs[slot].mask_shape for slot in inputs]
-        with warnings.catch_warnings(action="ignore"):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            internals.cudnn(self._profile.device == "gpu", node.operation),
+        ):
             function = tf.function(step, autograph=False).get_concrete_function(
                 [spec(slot) for slot in inputs],
                 [spec(slot) if slot in differentiable else None for slot in node.outputs],

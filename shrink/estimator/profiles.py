@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import Literal
 
+from shrink.card import Card, pool_for
 from shrink.errors import InputError
 
 Device = Literal["cpu", "gpu"]
@@ -13,8 +14,6 @@ Device = Literal["cpu", "gpu"]
 _RESERVE_SHARE = {"cpu": 0.20, "gpu": 0.07}
 # Unlike a GPU's, a capped CPU's allocator grows by regions, which never merge.
 _PIECEMEAL_SHARE = 1 / 3
-# What TensorFlow leaves to CUDA grows with a card's generation, and so, roughly, does its size.
-_CUDA_SHARE, _CUDA_LEAST, _CUDA_MOST = 0.15, 600e6, 1800 * 2**20
 
 
 @dataclass(frozen=True)
@@ -63,9 +62,9 @@ def profile_for(device: str, *, jit_compile: bool) -> Profile:
     )
 
 
-def default_reserve(device: str, budget: int) -> int:
+def default_reserve(device: str, budget: int, card: Card | None = None) -> int:
     """The bytes of `budget` to hold back. docs/estimator.md gives the reasons."""
-    cuda = min(max(_CUDA_SHARE * budget, _CUDA_LEAST), _CUDA_MOST) if device == "gpu" else 0
+    cuda = budget - pool_for(budget, card) if device == "gpu" else 0
     is_pretend_card = device == "cpu" and "TF_CPU_BFC_MEM_LIMIT_IN_MB" in os.environ
     return int(cuda + (_PIECEMEAL_SHARE if is_pretend_card else _RESERVE_SHARE[device]) * budget)
 

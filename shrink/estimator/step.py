@@ -2,11 +2,11 @@
 
 import dataclasses
 import warnings
-from typing import Any
 
 import keras
 import tensorflow as tf
 
+from shrink import card
 from shrink.estimator.profiles import Profile, profile_for
 from shrink.estimator.simulate import Simulation, simulate, without_collection
 from shrink.graph.assemble import assemble, optimizers_of, sparing_inner_optimizers
@@ -22,26 +22,22 @@ _REPLICA_GRADIENT_COPIES = 2
 
 
 def profile_of(workload: Workload) -> Profile:
-    """Resolves `jit_compile="auto"` as Keras does on the workload's device."""
-    jit = workload.jit_compile
-    if jit == "auto":
-        layers = internals.all_layers(workload.model)
-        jit = workload.device == "gpu" and workload.replicas == 1 and all(map(_compiles, layers))
-    return profile_for(workload.device, jit_compile=bool(jit))
+    """Resolves `jit_compile` as Keras does on the workload's device, which may overrule True."""
+    on_gpu, layers = workload.device == "gpu", internals.all_layers(workload.model)
+    wanted = on_gpu if workload.jit_compile == "auto" else bool(workload.jit_compile)
+    with internals.cudnn(on_gpu):
+        able = all(layer.supports_jit and not internals.may_use_cudnn(layer) for layer in layers)
+    able = able and workload.replicas == 1 and not internals.is_deterministic()
+    return profile_for(workload.device, jit_compile=wanted and able)
 
 
-def _compiles(layer: keras.Layer) -> bool:
-    # On a machine with a GPU, a layer that may use cuDNN turns XLA off.
-    cell: Any = getattr(layer, "cell", None)
-    may_use_cudnn = (
-        getattr(layer, "use_cudnn", False)
-        and cell.activation is keras.activations.tanh
-        and cell.recurrent_activation is keras.activations.sigmoid
-        and cell.use_bias
-        and getattr(cell, "reset_after", True)
-        and not layer.unroll
-    )
-    return bool(layer.supports_jit) and not may_use_cudnn
+def as_planned(workload: Workload) -> Workload:
+    """For a trial. Keras resolves "auto" by the cards of this machine, even by hidden ones.
+
+    A GPU's plan runs on a CPU without XLA, which takes minutes there over loops of convolutions.
+    """
+    on_its_device = workload.device == "cpu" or card.holds_gpu()
+    return dataclasses.replace(workload, jit_compile=on_its_device and profile_of(workload).xla)
 
 
 def abstract_model(workload: Workload, schedule: Schedule | None = None) -> keras.Model:
@@ -75,6 +71,7 @@ def estimate_step(workload: Workload, schedule: Schedule | None = None) -> Simul
         sparing_inner_optimizers(model),
         internals.deferred_weights(),
         for_kernels_that_unfold(profile.unfolds),
+        internals.cudnn(profile.device == "gpu", workload.model),
         warnings.catch_warnings(action="ignore"),
     ):
         function = step.get_concrete_function(specs)

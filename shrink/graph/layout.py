@@ -63,7 +63,8 @@ class Layout:
             return Trace(lambda x: keras.tree.flatten(model.predict_step((x,))), x)
 
         try:
-            proof = prove(trace, self._workload.batch_size)
+            with internals.cudnn(False, model):
+                proof = prove(trace, self._workload.batch_size)
         except UntraceableError:  # `predict` then takes its batches whole
             return False
         return not proof.why_stateful and all(value == EACH_ROW for value in proof.results)
@@ -87,7 +88,7 @@ class Layout:
 
         shapes = zip(self._workload.input_shapes, self._workload.model.inputs, strict=True)
         inputs = [tf.TensorSpec((self.rows, *shape), tensor.dtype) for shape, tensor in shapes]
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), internals.cudnn(False, self._workload.model):
             tf.function(forward, autograph=False).get_concrete_function(inputs)
         return specs
 

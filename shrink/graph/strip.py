@@ -5,6 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from shrink import donation
 from shrink.graph.edit import Edit, rebuild, with_policy
 from shrink.runtime import internals
 from shrink.runtime.layers import Int8ConvTranspose, Int8Dense, Int8Embedding, Int8Layer
@@ -15,6 +16,7 @@ def strip(model: keras.Model) -> keras.Model:
 
     A model in which there is nothing to change is returned as it is.
     """
+    donation.check_weights(model)
     if hasattr(model, "unscheduled"):
         model = model.unscheduled()
     if not internals.is_stock_graph(model):
@@ -43,6 +45,7 @@ def _edits(model: keras.Model) -> dict[int, Edit]:
 def _expanded(layer: Int8Layer) -> keras.Layer:
     config = {**layer.get_config(), "dtype": "float32"}
     kind: Any = keras.layers.Embedding
+    config.pop("padded", None)
     if not isinstance(layer, Int8Embedding):
         config["activation"] = layer.activation
         kind = keras.layers.Dense
@@ -53,7 +56,8 @@ def _expanded(layer: Int8Layer) -> keras.Layer:
     with internals.deferred_weights():
         stock.build_from_config(layer.get_build_config())
     kernel, *bias = stock.weights
-    kernel.assign(np.multiply(layer.codes.numpy(), layer.scale.numpy(), dtype=np.float32))
+    codes = layer.codes.numpy()[..., : layer.kernel_shape[-1]]
+    kernel.assign(np.multiply(codes, layer.scale.numpy(), dtype=np.float32))
     internals.materialize([kernel])
     if bias:
         internals.share_storage(bias[0], layer.bias)

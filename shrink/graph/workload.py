@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import keras
 
+from shrink.card import Card
+
 if TYPE_CHECKING:
     from shrink.read.data import Data
 
@@ -40,6 +42,7 @@ class Workload:
     wraps_call: bool = False  # `model` is one layer: the user's model, which has its own `call`
     # For `own_step`: the data's columns, in the structure in which `fit` would hand them over.
     step_data: Any = None
+    card: Card | None = None  # the GPU, where it is in sight or was named
 
     @property
     def subject(self) -> keras.Model:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import keras
 import numpy as np
 
+from shrink import donation
 from shrink.graph.workload import Workload
 from shrink.lossy import scoring
 from shrink.read.data import Data
@@ -44,12 +45,13 @@ def train(
             x, y = data.take(rows)
             wanted = y if targets is None else [array[rows] for array in targets]
             model.reset_metrics()
-            logs = model.train_on_batch(
-                scoring.as_inputs(workload.model, x),
-                scoring.as_outputs(workload.model, wanted or ()),
-                scoring.weights(workload.model, data, rows) if targets is None else None,
-                return_dict=True,
-            )
+            with donation.guarded(model):
+                logs = model.train_on_batch(
+                    scoring.as_inputs(workload.model, x),
+                    scoring.as_outputs(workload.model, wanted or ()),
+                    scoring.weights(workload.model, data, rows) if targets is None else None,
+                    return_dict=True,
+                )
             losses.append(float(logs["loss"]))
             if time.monotonic() > deadline or not np.isfinite(losses[-1]):
                 break

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shrink import card
+from shrink import card, donation
 from shrink.errors import InputError, first_line
 from shrink.graph import edit, targets
 from shrink.graph.assemble import optimizers_of
@@ -19,6 +20,7 @@ from shrink.read.data import Data, as_fit_gives, load_data, read_data
 from shrink.read.model import open_model
 from shrink.read.opened import Opened
 from shrink.read.shapes import input_shapes, with_input_shapes
+from shrink.read.user_code import split_function
 from shrink.runtime import internals
 from shrink.runtime.model import has_own_compile, has_own_step, overrides, plan_of
 from shrink.runtime.plan import Plan
@@ -41,7 +43,11 @@ class Job:
     keeps_optimizer: bool
 
 
-def take_in(source: Any, options: Options, *, values: bool = True) -> Job:
+def take_in(
+    source: Any, options: Options, gpu: card.Card | None = None, *, values: bool = True
+) -> Job:
+    if isinstance(source, keras.Model):
+        donation.check_weights(source, refuse=values)
     opened = open_model(
         source,
         weights=options.weights,
@@ -77,22 +83,24 @@ def take_in(source: Any, options: Options, *, values: bool = True) -> Job:
         given, options, notes if training and not own_step else []
     )
     arguments = {key: compiled[key] for key in _KEPT_ARGUMENTS if key in compiled} | {"loss": loss}
+    device = card.resolve_device(options.device)
     workload = Workload(
         model=_resized(model, shapes),
         optimizer=optimizer,
         compile_arguments=arguments | {"steps_per_execution": given.steps_per_execution},
         batch_size=math.ceil(batch_size / replicas),
         input_shapes=shapes,
-        device=card.resolve_device(options.device),
+        device=device,
         fresh_weights=options.fresh_weights,
         data=data,
         loss_scaling=scaled,
         loss_scaler=scaler,
         replicas=replicas,
         own_step=own_step,
-        jit_compile=_jit_compile(given, options, is_live=given is source),
+        jit_compile=_jit_compile(given, options, is_live=given is source or _is_builder(source)),
         wraps_call=wraps_call,
         step_data=step_data,
+        card=gpu if device == "gpu" else None,
     )
     if training and step_data is None:
         workload = _with_targets(workload, data or held_out)
@@ -248,6 +256,10 @@ def _optimizer(model: keras.Model, options: Options, notes: list[str]) -> tuple[
     return optimizer, None, mixed
 
 
+def _is_builder(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike) and split_function(source)[0].suffix == ".py"
+
+
 def _jit_compile(model: keras.Model, options: Options, *, is_live: bool) -> bool | str:
     if options.jit_compile is not None:
         return options.jit_compile
@@ -257,7 +269,17 @@ def _jit_compile(model: keras.Model, options: Options, *, is_live: bool) -> bool
     found = model.jit_compile if model.compiled else "auto"
     if found is False and is_live and card.has_gpu():
         return False
-    return True if found is True and is_live else "auto"
+    if found is True and is_live:
+        return True
+    return False if _has_one_replica(model) else "auto"
+
+
+def _has_one_replica(model: keras.Model) -> bool:
+    """Keras turns XLA off under any strategy."""
+    is_distributed = tf.distribute.has_strategy() or (
+        model.distribute_strategy is not tf.distribute.get_strategy()
+    )
+    return is_distributed and strategy_of(model).num_replicas_in_sync == 1
 
 
 def _with_targets(workload: Workload, data: Data | None) -> Workload:

@@ -22,15 +22,17 @@ from shrink.sizes import format_size
 T = TypeVar("T")
 
 
-def reserve_for(budget: int, device: str, options: Options) -> int:
-    return int(default_reserve(device, budget) if options.reserve is None else options.reserve)
+def reserve_for(budget: int, workload: Workload, options: Options) -> int:
+    if options.reserve is not None:
+        return int(options.reserve)
+    return default_reserve(workload.device, budget, workload.card)
 
 
-def budget_for(peak: int, device: str, options: Options) -> int:
+def budget_for(peak: int, workload: Workload, options: Options) -> int:
     """The least budget that holds `peak` and its own reserve."""
     budget = peak
-    while budget - reserve_for(budget, device, options) < peak:
-        budget = peak + reserve_for(budget, device, options)
+    while budget - reserve_for(budget, workload, options) < peak:
+        budget = peak + reserve_for(budget, workload, options)
     return budget
 
 
@@ -39,9 +41,9 @@ def nothing_fits(bench: Bench, budget: int, options: Options) -> BudgetError:
     best = Planner(bench, 0, options.allow, options.max_slowdown).smallest()
     candidate = best.trial.candidate
     after = bench.variant(best.stack).estimate(candidate.schedule, candidate.lean_update)
-    smallest = budget_for(best.trial.peak_bytes, workload.device, options)
+    smallest = budget_for(best.trial.peak_bytes, workload, options)
     names = [*(rewrite.name for rewrite in best.stack), *sorted(candidate.passes)]
-    reserve = reserve_for(budget, workload.device, options)
+    reserve = reserve_for(budget, workload, options)
     lines = [
         f"No plan fits {format_size(budget)}, of which {format_size(reserve)} is held in reserve.",
         f"As it is, the model takes {describe(bench.before)}",

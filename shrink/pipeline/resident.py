@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from shrink import card
 from shrink.graph.assemble import optimizers_of
+from shrink.graph.workload import Workload
 from shrink.runtime import internals
 from shrink.runtime.allowance import variable_bytes
 from shrink.sizes import format_size
@@ -23,9 +24,7 @@ def release_traces(model: keras.Model) -> None:
 def adopt_optimizer_state(model: keras.Model, original: keras.Model) -> list[str]:
     """Share the original's optimizer state where it still applies. Returns notes."""
     old_optimizers, notes = optimizers_of(original), []
-    same_weights = len(model.trainable_variables) == len(original.trainable_variables) and all(
-        map(internals.same_storage, model.trainable_variables, original.trainable_variables)
-    )
+    same_weights = _has_same_weights(model, original)
     for name, outer in optimizers_of(model).items():
         new, old = _inner(outer), _inner(old_optimizers.get(name))
         if old is None or not old.built:
@@ -53,6 +52,11 @@ def adopt_optimizer_state(model: keras.Model, original: keras.Model) -> list[str
     return notes
 
 
+def _has_same_weights(model: keras.Model, original: keras.Model) -> bool:
+    ours, theirs = model.trainable_variables, original.trainable_variables
+    return len(ours) == len(theirs) and all(map(internals.same_storage, ours, theirs))
+
+
 def _inner(optimizer: keras.Optimizer | None) -> keras.Optimizer:
     return getattr(optimizer, "inner_optimizer", optimizer)
 
@@ -66,6 +70,17 @@ def foreign_bytes(model: keras.Model, original: keras.Model, device: str) -> int
         return known if device == "cpu" else 0
     in_use = tf.config.experimental.get_memory_info("GPU:0" if on_card else "CPU:0")["current"]
     return max(known, int(in_use) - sum(own.values()))
+
+
+def bytes_beside(workload: Workload, original: keras.Model) -> int:
+    """What this process holds on the card, but for what the workload will take over."""
+    gc.collect()
+    own = _storage(workload.subject)
+    if _has_same_weights(workload.subject, original) and not workload.compact_optimizer:
+        own |= _storage(original)
+    return max(
+        int(tf.config.experimental.get_memory_info("GPU:0")["current"]) - sum(own.values()), 0
+    )
 
 
 def how_to_free(size: int) -> str:

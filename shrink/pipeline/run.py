@@ -12,6 +12,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from shrink import card
 from shrink.errors import ShrinkError, ValidationError
 from shrink.estimator.simulate import Simulation
 from shrink.estimator.step import batch_bytes, estimate_step
@@ -50,7 +51,9 @@ class Built:
 class Run:
     def __init__(self, job: Job, budget: int, options: Options, say: Callable[[str], None]) -> None:
         self._job, self._budget, self._options, self._say = job, budget, options, say
-        self._reserve = reserve_for(budget, job.workload.device, options)
+        if options.validate and job.workload.card and job.workload.card.is_full:
+            raise job.workload.card.refusal()
+        self._reserve = reserve_for(budget, job.workload, options)
         self._limit = budget - self._reserve
         self._failures: list[Failure] = []
         say("Tracing the training step")
@@ -203,7 +206,8 @@ class Run:
         )
 
     def _alerts(self, built: Built, validation: Validation | None) -> list[str]:
-        alerts = [*self._job.alerts, *(validation.unchecked if validation else ())]
+        alerts = [*self._job.alerts, *card.alerts(self._budget, built.workload.card)]
+        alerts += validation.unchecked if validation else []
         if validation and validation.quality:
             return alerts
         return alerts + [

@@ -5,8 +5,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from shrink import card
 from shrink.estimator.step import estimate_step, profile_of
-from shrink.graph.workload import Device
+from shrink.graph.workload import Device, Workload
 from shrink.options import Options
 from shrink.pipeline.bench import Bench
 from shrink.pipeline.intake import Job
@@ -25,7 +26,7 @@ _MOST_TRACES = 10
 def size_up(job: Job, budget: int | None, options: Options) -> Estimate:
     sizer = (_Training if options.mode == "train" else _Inference)(job, options)
     found, workload = on_one_device(sizer.now), job.workload
-    reserve = None if budget is None else sizer.reserve(budget, workload.device)
+    reserve = None if budget is None else sizer.reserve(budget, workload)
     demand = on_one_device(lambda: sizer.peak_at(workload.batch_size))
     contents = {
         "format": FORMAT,
@@ -44,7 +45,7 @@ def size_up(job: Job, budget: int | None, options: Options) -> Estimate:
         "budget_bytes": budget,
         "reserve_bytes": reserve,
         "fits": None if budget is None else demand <= budget - (reserve or 0),
-        "notes": job.notes,
+        "notes": [*job.notes, *(card.alerts(budget, workload.card) if budget else ())],
     }
 
     def largest_batch() -> int | None:
@@ -57,7 +58,8 @@ def size_up(job: Job, budget: int | None, options: Options) -> Estimate:
 
     def cards() -> list[dict[str, Any]]:
         # A card sold as 8 GB has 8 GiB, and its driver and display take about the difference.
-        limits = {n: n * 10**9 - sizer.reserve(n * 10**9, "gpu") for n in CARD_GIGABYTES}
+        anywhere = dataclasses.replace(workload, device="gpu", card=None)
+        limits = {n: n * 10**9 - sizer.reserve(n * 10**9, anywhere) for n in CARD_GIGABYTES}
         peaks = dict(zip(("as_is", "exact", "at_all"), sizer.least(limits[4]), strict=True))
         return [
             {"gigabytes": size, **{way: peak <= limit for way, peak in peaks.items()}}
@@ -106,8 +108,8 @@ class _Training:
     def now(self) -> Any:
         return self._bench(self._job.workload.device).before
 
-    def reserve(self, budget: int, device: Device) -> int:
-        return reserve_for(budget, device, self._options)
+    def reserve(self, budget: int, workload: Workload) -> int:
+        return reserve_for(budget, workload, self._options)
 
     def peak_at(self, rows: int) -> int:
         bench: Bench = self._bench(self._job.workload.device)
@@ -140,9 +142,11 @@ class _Inference:
     def now(self) -> Any:
         return self._at(self._workload.batch_size, self._workload.device)
 
-    def reserve(self, budget: int, device: Device) -> int:
+    def reserve(self, budget: int, workload: Workload) -> int:
         return int(
-            self._infer.default_reserve(device, budget) if self._reserve is None else self._reserve
+            self._infer.default_reserve(workload.device, budget)
+            if self._reserve is None
+            else self._reserve
         )
 
     def peak_at(self, rows: int) -> int:

@@ -233,6 +233,8 @@ def _stretches(
     states = [tf.cast(state, dtype) for state in keras.tree.flatten(states)]
     sizes = _stretch_sizes(steps, -(-steps // how.length) if isinstance(steps, int) else how.count)
     direction = -1 if layer.go_backwards else 1
+    by_cudnn = mask is not None and internals.may_use_cudnn(layer) and not layer.recurrent_dropout
+    recur = _cudnn_recurrence if by_cudnn else internals.run_recurrence
 
     def cut(tensor: tf.Tensor) -> list[tf.Tensor]:
         parts = tf.split(tensor, sizes[::direction], axis=1)[::direction]
@@ -245,22 +247,27 @@ def _stretches(
         size = size_of(piece, 1)
         if not isinstance(size, int):  # a stretch with no steps runs one, to no effect
             piece, piece_mask = (_at_least_one_step(t, size) for t in (piece, piece_mask))
-        last, every, after = internals.run_recurrence(
-            layer, piece, before, piece_mask, how.training
-        )
+        last, every, after = recur(layer, piece, before, piece_mask, how.training)
         output = every if layer.return_sequences else last[:, None]
         if isinstance(size, int):
             return [output, *after]
         return [output, *(tf.where(size > 0, *pair) for pair in zip(after, before, strict=True))]
 
     pieces = cut(tf.cast(sequences, dtype))
-    masks = [None] * len(sizes) if mask is None else cut(tf.cast(mask, tf.bool))
+    masks = (
+        [None] * len(sizes)
+        if mask is None
+        else [
+            part != 0
+            for part in cut(tf.cast(mask, tf.float16))  # a GPU cannot split booleans
+        ]
+    )
     outputs: list[tf.Tensor] = []
     for number, (piece, piece_mask, size) in enumerate(zip(pieces, masks, sizes, strict=True), 1):
         output, *states = recompute(
             run, [piece, piece_mask, *states], [], how.variables, commit=number == len(sizes)
         )
-        if piece_mask is not None and outputs and not layer.zero_output_for_mask:
+        if piece_mask is not None and outputs and not (layer.zero_output_for_mask or by_cudnn):
             # A masked step repeats the last output, which may lie in the stretch before.
             piece_mask = _at_least_one_step(piece_mask, size)
             seen = tf.cumsum(tf.cast(piece_mask[:, ::direction], tf.int32), 1)
@@ -274,6 +281,22 @@ def _stretches(
     if layer.return_sequences and not isinstance(steps, int):
         result = result[:, :steps]  # the empty stretches come last
     return [result, *states] if layer.return_state else [result]
+
+
+def _cudnn_recurrence(
+    layer: Any, sequences: Any, states: Sequence[Any], mask: Any, training: Any
+) -> tuple[Any, Any, list[Any]]:
+    """cuDNN refuses a row with no steps. So such a row runs one, to no effect.
+
+    Unlike Keras's loop, cuDNN gives zeros at masked steps, and its state as the last output.
+    """
+    live = tf.reduce_any(mask, axis=1, keepdims=True)
+    first = tf.range(size_of(mask, 1)) == 0
+    _, every, after = internals.run_recurrence(
+        layer, sequences, states, mask | (first & ~live), training
+    )
+    after = [tf.where(live, *pair) for pair in zip(after, states, strict=True)]
+    return after[0], tf.where(live[..., None], every, tf.zeros((), every.dtype)), after
 
 
 def _at_least_one_step(tensor: Any, size: Size) -> Any:

@@ -12,6 +12,7 @@ from shrink.runtime.windows import Division, Extent, Size, size_of
 
 # The axes on which a tensor is cut. On the others, each piece sees all of it.
 Placement = Mapping[int, Extent]
+_NOT_SLICED_ON_A_GPU = (tf.uint8, tf.int16, tf.uint16)
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,11 @@ class Piece:
 
 
 def window(whole: tf.Tensor, starts: Sequence[Size], sizes: Sequence[Size]) -> tf.Tensor:
-    part = tf.slice(whole, starts, sizes)
+    if whole.dtype in _NOT_SLICED_ON_A_GPU and not internals.tracing_for_xla():
+        ends = [start + size for start, size in zip(starts, sizes, strict=True)]
+        part = tf.strided_slice(whole, starts, ends)
+    else:
+        part = tf.slice(whole, starts, sizes)
     part.set_shape([size if isinstance(size, int) else None for size in sizes])
     return part
 
@@ -145,10 +150,13 @@ def fold(count: Size, step: Callable[[tf.Tensor, Any], Any], initial: Any) -> An
                 after.set_shape(before.shape)
         return once_done(index, result)
 
-    return tf.while_loop(
-        lambda index, _: index < count,
-        body,
-        once_done(-1, initial),
-        parallel_iterations=1,
-        maximum_iterations=count,
-    )[1]
+    return loop(lambda index, _: index < count, body, once_done(-1, initial), count)[1]
+
+
+def loop(condition: Any, body: Any, initial: Any, count: Size) -> Any:
+    """A `tf.while_loop` that runs its `count` iterations one after another.
+
+    Only XLA needs that count. Without XLA, it would make the host wait for the card each time.
+    """
+    most = count if internals.tracing_for_xla() else None
+    return tf.while_loop(condition, body, initial, parallel_iterations=1, maximum_iterations=most)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+import threading
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -14,7 +15,7 @@ from keras.src import ops as private_ops
 from keras.src.applications import convnext, inception_resnet_v2
 from keras.src.backend.common import global_state
 from keras.src.backend.common.stateless_scope import get_stateless_scope
-from keras.src.backend.tensorflow import trainer
+from keras.src.backend.tensorflow import rnn, trainer
 from keras.src.layers import layer as keras_layer
 from keras.src.layers.rnn.conv_lstm import ConvLSTMCell as ConvLSTMCell
 from keras.src.losses.loss import unscale_loss_for_distribution
@@ -25,6 +26,7 @@ from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.data.experimental.ops import distribute
 from tensorflow.python.eager import context, execute, record
+from tensorflow.python.framework import config as tf_config
 from tensorflow.python.framework import op_callbacks, op_def_registry, tensor_util
 from tensorflow.python.framework.ops import _gradient_registry, get_gradient_function
 from tensorflow.python.ops import control_flow_util, resource_variable_ops
@@ -376,6 +378,45 @@ def run_recurrence(
         last, every, after = layer.inner_loop(sequences, list(states), mask, training=training)
         layer._maybe_reset_dropout_masks(layer.cell)
     return last, every, keras.tree.flatten(after)
+
+
+@contextlib.contextmanager
+def cudnn(available: bool, model: Any = None) -> Iterator[None]:
+    """In this thread, LSTM and GRU run as with a GPU in sight, or as without.
+
+    The layers of `model` do so even if they insist on cuDNN, and are left as they were.
+    """
+    thread, outer = threading.get_ident(), rnn._is_gpu_available
+    rnn._is_gpu_available = lambda: available if threading.get_ident() == thread else outer()
+    recurrent = [layer for layer in all_layers(model) if hasattr(layer, "use_cudnn")]
+    saved = [{"use_cudnn": r.use_cudnn, "supports_jit": r.supports_jit} for r in recurrent]
+    try:
+        for layer in recurrent:
+            layer.use_cudnn = layer.use_cudnn and "auto"
+        yield
+    finally:
+        rnn._is_gpu_available = outer
+        for layer, settings in zip(recurrent, saved, strict=True):
+            vars(layer).update(settings)
+
+
+def may_use_cudnn(layer: Any) -> bool:
+    """Whether Keras turns XLA off for this layer. Recurrent dropout still rules cuDNN out."""
+    if not getattr(layer, "use_cudnn", False):
+        return False
+    cell = layer.cell
+    settings = (cell.activation, cell.recurrent_activation, layer.unroll, cell.use_bias)
+    return bool(rnn.cudnn_ok(*settings, reset_after=getattr(cell, "reset_after", None)))
+
+
+def is_deterministic() -> bool:
+    """Whether `enable_op_determinism` is in force, which turns XLA off."""
+    return bool(tf_config.is_op_determinism_enabled())
+
+
+def is_started() -> bool:
+    """Whether TensorFlow has made its devices, and so taken its share of a card."""
+    return bool(context.context()._initialized)
 
 
 def wrapped_function(wrapper: Any) -> tuple[Any, dict[str, Any]]:

@@ -9,9 +9,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from shrink.runtime import internals
+from shrink.runtime.grid import loop
 
 _register = keras.saving.register_keras_serializable(package="shrink")
 _BLOCKS = 16
@@ -21,6 +23,8 @@ _SMALLEST_BLOCK = 2**18  # elements
 class Int8Layer(keras.Layer):
     """What the int8 layers have in common."""
 
+    padding_columns = 0
+
     def add_codes(self, shape: Sequence[int], scale_shape: Sequence[int]) -> None:
         self.codes = self.add_weight(
             name="codes", shape=shape, dtype="int8", initializer="zeros", trainable=False
@@ -28,6 +32,16 @@ class Int8Layer(keras.Layer):
         self.scale = self.add_weight(
             name="scale", shape=scale_shape, initializer="ones", trainable=False, autocast=False
         )
+
+    @property
+    def kernel_shape(self) -> tuple[int, ...]:
+        return (*self.codes.shape[:-1], self.codes.shape[-1] - self.padding_columns)
+
+    def assign_codes(self, codes: np.ndarray) -> None:
+        codes = codes.reshape(self.kernel_shape)
+        if self.padding_columns:
+            codes = np.pad(codes, [(0, 0), (0, self.padding_columns)])
+        self.codes.assign(codes)
 
     def expand(self, codes: tf.Tensor, scale: tf.Tensor, after: tf.Tensor) -> tf.Tensor:
         # Without the dependency, TensorFlow expands every layer at the start of the step.
@@ -37,25 +51,38 @@ class Int8Layer(keras.Layer):
 
 @_register
 class Int8Embedding(Int8Layer):
-    def __init__(self, input_dim: int, output_dim: int, mask_zero: bool = False, **kwargs: Any):
+    """With `padded`, the rows of `codes` have an even length. Format 1 never pads."""
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        mask_zero: bool = False,
+        padded: bool = False,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
+        self.padded, self.padding_columns = padded, output_dim % 2 if padded else 0
         self.input_dim, self.output_dim, self.mask_zero = input_dim, output_dim, mask_zero
         self.supports_masking = mask_zero
         self.autocast = False  # float indices must not be rounded to 16 bits
 
     def build(self, input_shape: Any = None) -> None:
-        self.add_codes((self.input_dim, self.output_dim), (self.input_dim, 1))
+        width = self.output_dim + self.padding_columns
+        self.add_codes((self.input_dim, width), (self.input_dim, 1))
 
     def call(self, inputs: Any) -> Any:
         if inputs.dtype not in (tf.int32, tf.int64):
             inputs = keras.ops.cast(inputs, "int32")
         scale = keras.ops.take(self.scale, inputs, axis=0)
-        if self.output_dim % 2 or internals.tracing_for_xla():
-            return self.expand(keras.ops.take(self.codes, inputs, axis=0), scale, inputs)
-        # TensorFlow cannot gather int8 on a GPU, and would send the table to the host at each step.
-        pairs = tf.bitcast(tf.reshape(self.codes, (self.input_dim, -1, 2)), tf.float16)
-        codes = tf.bitcast(keras.ops.take(pairs, inputs, axis=0), tf.int8)
-        codes = keras.ops.reshape(codes, (*keras.ops.shape(inputs), self.output_dim))
+        width = self.codes.shape[1]
+        if width % 2 or internals.tracing_for_xla():
+            codes = keras.ops.take(self.codes, inputs, axis=0)
+        else:  # TensorFlow cannot gather int8 on a GPU, and would send the table to the host
+            pairs = tf.bitcast(tf.reshape(self.codes, (self.input_dim, -1, 2)), tf.float16)
+            codes = tf.bitcast(keras.ops.take(pairs, inputs, axis=0), tf.int8)
+            codes = keras.ops.reshape(codes, (*keras.ops.shape(inputs), width))
+        codes = codes[..., : self.output_dim] if self.padding_columns else codes
         return self.expand(codes, scale, inputs)
 
     def compute_mask(self, inputs: Any, mask: Any = None) -> Any:
@@ -65,7 +92,7 @@ class Int8Embedding(Int8Layer):
         return (*input_shape, self.output_dim)
 
     def get_config(self) -> dict[str, Any]:
-        names = ("input_dim", "output_dim", "mask_zero")
+        names = ("input_dim", "output_dim", "mask_zero", "padded")
         return {**super().get_config(), **{name: getattr(self, name) for name in names}}
 
 
@@ -137,12 +164,11 @@ class Int8Dense(_Int8Projection):
 
             total = forward(whole * size, rest) + forward(0, size) if rest else forward(0, size)
             if whole > 1:
-                _, total = tf.while_loop(
+                _, total = loop(
                     lambda index, _: index < whole,
                     lambda index, sum_: (index + 1, sum_ + forward(index * size, size)),
                     (1, total),
-                    parallel_iterations=1,
-                    maximum_iterations=whole,
+                    whole,
                 )
             return total, gradient
 

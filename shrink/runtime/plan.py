@@ -3,7 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-# Format 1 lacks `Block.count`, `Allowance.whole_outputs` and `Plan.inputs`, and takes the defaults.
+# Format 1 lacks `Block.count`, `Allowance.whole_outputs`, `Plan.inputs` and `Int8Embedding.padded`,
+# and takes the defaults.
 FORMAT = 2
 
 

@@ -78,7 +78,7 @@ class Runner:
         for tensor, given in zip(flat, keras.tree.flatten(mask), strict=False):
             if given is not None:
                 internals.set_mask(tensor, given)
-        values = executor.run(flat, training)
+        values = executor.run(self._on_the_card(flat), training)
         return executor.graph.pack_outputs([values[slot] for slot in executor.graph.outputs])
 
     def step(self, data: Any, *, training: bool) -> bool:
@@ -103,12 +103,13 @@ class Runner:
         schedule = self._safe_schedule(executor, objective, rows.shape[0], training)
         factor = lean and not schedule.micro_rows
         step = Step(model, executor, schedule, objective, training=training, factor_kernels=factor)
+        batch = self._on_the_card(batch)
         outcome = step.run(*batch)
         internals.track_loss(model, outcome.loss, tf.shape(rows)[0])
         if outcome.gradients:
             self.update(outcome.gradients, lean)
         if outcome.outputs is not None:  # after the update, as in Keras
-            model.compute_metrics(x, y, outcome.outputs, sample_weight=sample_weight)
+            model.compute_metrics(x, batch[1], outcome.outputs, sample_weight=batch[2])
         return True
 
     def update(self, gradients: list[Any], lean: bool) -> None:
@@ -136,7 +137,24 @@ class Runner:
         step = Step(
             self._model, executor, schedule, objective, training=False, factor_kernels=False
         )
-        return executor.graph.pack_outputs(step.predict(inputs))
+        return executor.graph.pack_outputs(step.predict(self._on_the_card(inputs)))
+
+    def _on_the_card(self, tensors: Any) -> Any:
+        """`fit` hands over host tensors, which a loop would send again in every iteration."""
+        devices = (internals.storage_of(weight).device for weight in self._model.weights)
+        device = next((name for name in devices if "GPU" in name), None)
+        if device is None or tf.executing_eagerly() or internals.tracing_for_xla():
+            return tensors
+
+        def moved(tensor: Any) -> Any:
+            if not isinstance(tensor, tf.Tensor) or tensor.dtype == tf.string:
+                return tensor
+            copy = tf.identity(tensor)
+            internals.set_mask(copy, moved(internals.mask_of(tensor)))
+            return copy
+
+        with tf.device(device):
+            return tf.nest.map_structure(moved, tensors)
 
     def _executor_for(self, x: Any, rest: Any, training: bool) -> Executor | None:
         executor = self.follow_edits()

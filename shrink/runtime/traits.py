@@ -232,4 +232,5 @@ def _trace(node: Node, graph: Graph, training: bool, shape_of: Callable[[Any], A
 
     slots = list(dict.fromkeys(node.inputs))
     given = [graph.tensors[slot] for slot in slots]
-    return Trace(call, list(map(spec, given)), [spec(internals.mask_of(t)) for t in given])
+    with internals.cudnn(False, node.operation):  # its kernel shows nothing of what it does
+        return Trace(call, list(map(spec, given)), [spec(internals.mask_of(t)) for t in given])

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import keras
 import tensorflow as tf
 
+from shrink.runtime.grid import loop
 from shrink.runtime.internals import tracing_for_xla
 from shrink.runtime.update_rules import Gradient, Rule
 
@@ -62,10 +63,14 @@ class InPlace:
         return tf.ensure_shape(block, (rows.count, *self._variable.shape[1:]))
 
     def write(self, rows: Rows, value: tf.Tensor) -> None:
+        handle = self._variable.handle
         if rows.is_whole:
             self._variable.assign(value)
+        elif "GPU" in handle.device and not tracing_for_xla():
+            # A scatter of integers, or a deterministic one, takes the whole variable to the host.
+            run = {"begin": [rows.start], "end": [rows.start + rows.count], "strides": [1]}
+            tf.raw_ops.ResourceStridedSliceAssign(ref=handle, value=value, **run)
         else:
-            handle = self._variable.handle
             tf.raw_ops.ResourceScatterUpdate(resource=handle, indices=rows.indices(), updates=value)
 
     def close(self) -> None:
@@ -97,12 +102,11 @@ def sum_over_blocks(
 
     with tf.control_dependencies([zero]):
         first = tf.identity(0)
-    start, total = tf.while_loop(
+    start, total = loop(
         lambda start, _: start < blocks * count,
         lambda start, total: advance(start, total, count),
         (first, zero),
-        parallel_iterations=1,
-        maximum_iterations=blocks,
+        blocks,
     )
     return advance(start, total, left_over)[1] if left_over else total
 

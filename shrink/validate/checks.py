@@ -12,12 +12,15 @@ import keras
 import tensorflow as tf
 
 from shrink import card
+from shrink.errors import is_out_of_memory
 from shrink.estimator.simulate import Simulation
+from shrink.estimator.step import as_planned
 from shrink.graph.assemble import assemble, assemble_plainly
 from shrink.graph.targets import sample_batch
 from shrink.graph.workload import Workload
 from shrink.lossy.gate import Verdict, judge
 from shrink.options import Options
+from shrink.pipeline import resident
 from shrink.pipeline.intake import Job
 from shrink.planner.candidates import only
 from shrink.planner.ladder import Choice
@@ -25,12 +28,14 @@ from shrink.runtime import internals
 from shrink.runtime.plan import Schedule
 from shrink.sizes import format_size
 from shrink.validate import trials
-from shrink.validate.compare import Comparison, compare, differing_setting, is_out_of_memory
+from shrink.validate.compare import Comparison, compare, differing_setting
 from shrink.validate.parcel import CannotTravel, Parcel
 from shrink.validate.reduce import Size, affordable, host_room, room_here
-from shrink.worker import NO_GPU, WorkerError, run_in_worker
+from shrink.worker import NO_GPU, WorkerError, WorkerTimeout, run_in_worker
 
 _BY_INTRICACY = ("tile", "chunk", "lean-update", "microbatch", "recompute")
+# A worker's time limit. Tracing and compiling take minutes, and a step's time is only a guess.
+_START_SECONDS, _STEPS_TO_WAIT = 1200, 200
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,10 @@ class _Failed(Exception):
         self.culprit = culprit
 
 
+class _NoWorker(Exception):
+    pass
+
+
 def validate(
     job: Job,
     workload: Workload,
@@ -95,51 +104,76 @@ class _Checks:
         self._unchecked: list[str] = []
         self._losses: dict[str, list[float]] = {}
         self._travels, self._why_here = True, ""
-        self._on_card = workload.device == "gpu" and card.has_gpu() and not card.holds_gpu()
 
     def run(self, before: Simulation, budget: int, options: Options) -> Validation:
-        lossy = self._choice.tier != "exact"
-        has_device = self._workload.device == "cpu" or self._on_card
         verdict = self._quality(options) if self._choice.stack else None
         error = self._comparison(before)
-        if lossy or not (has_device or self._choice.trial.candidate.passes):
-            self._learning(before)
-        peak = self._memory(budget) if has_device else None
-        if not has_device:
-            why = "this process holds the card" if card.has_gpu() else "there is no GPU here"
+        cap, why_not = self._cap(budget, options)
+        if self._choice.tier != "exact" or not (cap or self._choice.trial.candidate.passes):
+            self._learning(before, on_card=bool(cap and cap.on_card))
+        peak = self._memory(cap) if cap else None
+        if cap and cap.on_card and "at full size" not in self._losses:
+            cap, why_not = None, f"no worker can take the model to the card, as {self._why_here}"
+        if why_not:
             self._notes.append(
-                f"The GPU peak is an estimate: {why}, so only the arithmetic was checked."
+                f"The GPU peak is an estimate: {why_not}, so only the arithmetic was checked."
             )
         quality = None
         if verdict and verdict.metric:
             quality = {"metric": verdict.metric, "before": verdict.before, "after": verdict.after}
-        on_card = self._on_card if self._travels else card.holds_gpu()
         steps = len(
             self._losses.get("at full size") or self._losses.get("one repeated batch") or [0]
         )
         drift = verdict.output_drift if verdict else None
-        device = "gpu" if on_card else "cpu"
+        device = "gpu" if cap and cap.on_card else "cpu"
         notes = list(dict.fromkeys(self._notes))
         unchecked = [f"The result was not held against your model. {u}" for u in self._unchecked]
         return Validation(
             device, steps, peak, quality, error, drift, self._losses, notes, unchecked
         )
 
+    def _cap(self, budget: int, options: Options) -> tuple[trials.Cap | None, str]:
+        """The cap to train under, or why the plan cannot be tried on its device."""
+        estimate = self._choice.trial.peak_bytes
+        if self._workload.device == "cpu":
+            return trials.Cap(budget, estimate, on_card=False), ""
+        here = card.in_sight() if card.has_gpu() else None
+        if here is None:
+            return None, "there is no NVIDIA card here"
+        room = here.pool_bytes or 0
+        if card.holds_gpu():
+            if self._is_distributed():
+                return None, "the model is spread over this process's cards"
+            room -= resident.bytes_beside(self._workload, self._job.opened.model)
+        if room < estimate:
+            return (
+                None,
+                here.why_busy() if here.is_busy else f"the card has {format_size(room)} left",
+            )
+        pool = card.pool_for(budget, self._workload.card)
+        pool = pool if options.reserve is None else max(pool, budget - options.reserve)
+        return trials.Cap(min(pool, room), estimate, on_card=True), ""
+
     def _quality(self, options: Options) -> Verdict:
         self._say("Measuring quality")
 
         def build(workload: Workload) -> keras.Model:
             is_rewrite = workload.model is self._workload.model
-            return assemble(workload, self._schedule if is_rewrite else None)
+            return assemble(as_planned(workload), self._schedule if is_rewrite else None)
 
-        verdict = judge(
-            self._job.workload,
-            self._workload,
-            build,
-            train=self._job.workload.data,
-            held_out=self._job.validation_data,
-            max_quality_loss=options.max_quality_loss,
-        )
+        try:
+            verdict = judge(
+                self._job.workload,
+                self._workload,
+                build,
+                train=self._job.workload.data,
+                held_out=self._job.validation_data,
+                max_quality_loss=options.max_quality_loss,
+            )
+        except tf.errors.OpError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise _Failed("memory", "it ran out of memory while its quality was measured") from None
         if not verdict.passed:
             if verdict.metric is None or verdict.relative_loss is None:
                 raise _Failed("model", "its outputs are not finite")
@@ -201,6 +235,9 @@ class _Checks:
         if not here:
             try:
                 found = self._trial("comparison", workload, schedule, NO_GPU, room, only_there=True)
+            except _NoWorker:
+                reason = f"It can run neither here nor in a worker: {self._why_here}."
+                return Comparison(unchecked=[reason])
             except WorkerError as error:
                 return Comparison(unchecked=[f"The comparison failed: {error}"])
             return found  # type: ignore[no-any-return]
@@ -235,14 +272,17 @@ class _Checks:
                 raise _Failed("schedule", f"with {name}, {reason}", culprit=name)
         raise _Failed("schedule", f"with {' and '.join(passes)}, {difference}", culprit=passes[0])
 
-    def _learning(self, before: Simulation) -> None:
+    def _learning(self, before: Simulation, *, on_card: bool) -> None:
         self._say("Checking that it learns")
         size = affordable(self._workload, self._schedule, before, self._choice.trial, host_room())
-        found = None
+        is_free = on_card and not card.holds_gpu()
+        found, environments = None, (trials.ON_CARD, NO_GPU) if is_free else (NO_GPU,)
         try:
-            for environment in ({}, NO_GPU) if self._on_card else (NO_GPU,):
+            for environment in environments:
                 if size.workload is not None and found is None:
                     found = self._trial("learning", size.workload, size.schedule, environment)
+        except WorkerTimeout:
+            raise
         except WorkerError as error:
             raise _Failed("model", str(error).rstrip(".")) from error
         if found is None:
@@ -254,17 +294,26 @@ class _Checks:
         self._notes += size.notes
         self._losses["one repeated batch"] = found.losses
 
-    def _memory(self, budget: int) -> int | None:
-        self._say(f"Training under a cap of {format_size(budget)}")
-        cap = trials.Cap(budget, self._choice.trial.peak_bytes, self._on_card)
+    def _memory(self, cap: trials.Cap) -> int | None:
+        self._say(f"Training under a cap of {format_size(cap.bytes)}")
+        workload, schedule = self._workload, self._schedule
         try:
-            found = self._trial("memory", self._workload, self._schedule, cap.environment(), cap)
+            if cap.on_card and card.holds_gpu():
+                batch, original = sample_batch(workload), self._job.opened.model
+                found = trials.in_process("memory", workload, schedule, batch, cap, original)
+            else:  # here, a GPU's plan would run on the host at its full size
+                where = {"only_there": cap.on_card}
+                found = self._trial("memory", workload, schedule, cap.environment(), cap, **where)
+        except _NoWorker:
+            return None
+        except WorkerTimeout:
+            raise
         except WorkerError as error:
             # Under a cap, TensorFlow sometimes crashes instead of raising.
             cause = "memory" if error.died else "model"
             raise _Failed(cause, str(error).rstrip(".")) from error
-        if found is None or (found.peak_bytes or 0) > budget:
-            raise _Failed("memory", f"it ran out of memory under a cap of {format_size(budget)}")
+        if found is None or (found.peak_bytes or 0) > cap.bytes:
+            raise _Failed("memory", f"it ran out of memory under a cap of {format_size(cap.bytes)}")
         if not found.finite:
             raise _Failed("model", f"its loss is {found.losses[-1]}")
         self._losses["at full size"] = found.losses
@@ -289,15 +338,20 @@ class _Checks:
                 )
                 target = "shrink.validate.trials:in_worker"
                 return run_in_worker(
-                    target, name, parcel, schedule, batch, *arguments, environment=environment
+                    target,
+                    name,
+                    parcel,
+                    schedule,
+                    batch,
+                    *arguments,
+                    environment=environment,
+                    seconds=_START_SECONDS + _STEPS_TO_WAIT * self._choice.trial.seconds,
                 )
             except CannotTravel as error:
                 self._travels = False
                 self._why_here = str(error)
         if only_there:
-            return Comparison(
-                unchecked=[f"It can run neither here nor in a worker: {self._why_here}."]
-            )
+            raise _NoWorker
         self._notes.append(
             f"The checks ran in this process, with no cap of their own: {self._why_here}. "
             "The weights were put back afterwards."

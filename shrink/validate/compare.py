@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from shrink.errors import first_line
+from shrink.errors import first_line, is_out_of_memory
 from shrink.graph.assemble import optimizers_of
 from shrink.runtime import internals
 from shrink.runtime.model import overrides
@@ -89,11 +89,6 @@ def differing_setting(original: keras.Model, result: keras.Model) -> str | None:
             if found.get(name) != value:
                 return f"its {key} has the {name} {found.get(name)!r}, and not {value!r}"
     return None
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    unallocated_constant = "Cannot parse tensor" in str(error)
-    return unallocated_constant or isinstance(error, tf.errors.ResourceExhaustedError | MemoryError)
 
 
 class _Stage:

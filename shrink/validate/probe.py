@@ -54,7 +54,7 @@ class Probe:
         self._items: list[Item] = []
         step = tf.function(self._step, autograph=False)
         specs = tf.nest.map_structure(tf.type_spec_from_value, batch)
-        with without_randomness(model):
+        with without_randomness(model), internals.cudnn(False, model):
             self._function = step.get_concrete_function(specs, tf.TensorSpec(()))
 
     def run(self, batch: Any, scale: float, *, wide: bool = False) -> Record:

@@ -1,7 +1,7 @@
 """The brief training runs behind validation. They run in a worker wherever they can."""
 
 import contextlib
-import dataclasses
+import gc
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,51 +9,57 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shrink import card
-from shrink.errors import first_line
-from shrink.graph.assemble import assemble, assemble_plainly, sparing_inner_optimizers
+from shrink import card, donation
+from shrink.errors import ShrinkError, first_line, is_out_of_memory
+from shrink.estimator.step import as_planned
+from shrink.graph.assemble import (
+    assemble,
+    assemble_plainly,
+    optimizers_of,
+    sparing_inner_optimizers,
+)
 from shrink.graph.targets import batch_specs
 from shrink.graph.workload import Workload
 from shrink.lossy.training import restored
+from shrink.pipeline.resident import adopt_optimizer_state
 from shrink.runtime.allowance import variable_bytes
 from shrink.runtime.plan import Schedule
 from shrink.runtime.tracing import Trace, UntraceableError
-from shrink.validate.compare import Comparison, compare, is_out_of_memory
+from shrink.validate.compare import Comparison, compare
 from shrink.validate.parcel import CannotTravel, Parcel
 from shrink.validate.probe import without_randomness
 from shrink.worker import NO_GPU, WorkerError
 
 _MIB = 2**20
-_CUDA_CONTEXT_BYTES = 600_000_000  # lie outside TensorFlow's allocator
 _FIRST_REGION_MIB = 2  # that the CPU's allocator claims for its first tensor
-_CAPPED_STEPS = 2
+# With the asynchronous allocator, which TensorFlow's errors recommend, a limit is no cap.
+ON_CARD = {"TF_GPU_ALLOCATOR": "", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 _LEARNING_STEPS = 20  # loss scaling may skip the first fifteen
 
 
 @dataclass(frozen=True)
 class Cap:
-    budget: int
+    bytes: int  # that TensorFlow's allocator may take
     estimate: int
     on_card: bool
 
     @property
     def mebibytes(self) -> int:
-        size = self.budget - _CUDA_CONTEXT_BYTES * self.on_card
         # A model that fits a far lower cap fits the budget, which this machine may not have.
-        return max(min(size, 4 * self.estimate + 1024 * _MIB) // _MIB, 2 * _FIRST_REGION_MIB)
+        return max(min(self.bytes, 4 * self.estimate + 1024 * _MIB) // _MIB, 2 * _FIRST_REGION_MIB)
 
     def environment(self) -> dict[str, str]:
         if self.on_card:
-            return {"TF_FORCE_GPU_ALLOW_GROWTH": "false"}
+            return ON_CARD | {"TF_FORCE_GPU_ALLOW_GROWTH": "false"}
         limit = str(self.mebibytes)
         return {**NO_GPU, "TF_CPU_ALLOCATOR_USE_BFC": "true", "TF_CPU_BFC_MEM_LIMIT_IN_MB": limit}
 
     def impose(self) -> None:
         if self.on_card:
             limit = tf.config.LogicalDeviceConfiguration(memory_limit=self.mebibytes)
-            first = tf.config.list_physical_devices("GPU")[0]
-            tf.config.set_visible_devices([first], "GPU")
-            tf.config.set_logical_device_configuration(first, [limit])
+            tf.config.set_logical_device_configuration(
+                tf.config.get_visible_devices("GPU")[0], [limit]
+            )
         else:  # claim one region at the start, as a GPU's allocator does
             tf.raw_ops.Empty(shape=[self.mebibytes - _FIRST_REGION_MIB, _MIB], dtype=tf.uint8)
 
@@ -70,12 +76,18 @@ class Findings:
 
 
 def in_worker(name: str, parcel: Parcel, schedule: Schedule, batch: Any, *arguments: Any) -> Any:
+    """None if it runs out of memory."""
+    tf.config.set_visible_devices(tf.config.list_physical_devices("GPU")[:1], "GPU")
     if name == "memory":
         arguments[0].impose()
     else:
         tf.config.experimental.enable_tensor_float_32_execution(False)
     try:
-        return _TRIALS[name](parcel.open(), schedule, batch, *arguments)
+        tf.config.list_logical_devices()  # if TensorFlow fails to start, a second try hangs
+    except RuntimeError as error:
+        raise ShrinkError(f"TensorFlow cannot start on the card: {first_line(error)}") from error
+    try:
+        return _TRIALS[name](as_planned(parcel.open()), schedule, batch, *arguments)
     except NameError as error:  # a lambda travels without the names that it uses
         raise CannotTravel(f"a worker cannot run the model ({first_line(error)})") from error
     except tf.errors.OpError as error:
@@ -87,14 +99,16 @@ def in_worker(name: str, parcel: Parcel, schedule: Schedule, batch: Any, *argume
 def in_process(
     name: str, workload: Workload, schedule: Schedule, batch: Any, *arguments: Any
 ) -> Any:
+    """None if it runs out of memory. Every variable is put back, from a copy on the host."""
     try:
-        model = workload.subject
-        with restored(_reachable_variables(workload)), sparing_inner_optimizers(model):
-            return _TRIALS[name](workload, schedule, batch, *arguments)
+        with restored(_reachable_variables(workload)), sparing_inner_optimizers(workload.subject):
+            return _TRIALS[name](as_planned(workload), schedule, batch, *arguments)
     except (tf.errors.OpError, ValueError, TypeError) as error:
-        if is_out_of_memory(error):
-            return None
-        raise WorkerError(first_line(error)) from error
+        if not is_out_of_memory(error):
+            raise WorkerError(first_line(error)) from error
+    finally:
+        gc.collect()  # the next trial needs the room that this one's optimizer takes
+    return None
 
 
 def _reachable_variables(workload: Workload) -> list[keras.Variable]:
@@ -106,21 +120,40 @@ def _reachable_variables(workload: Workload) -> list[keras.Variable]:
     return list(model.variables)
 
 
-def memory(workload: Workload, schedule: Schedule, batch: Any, cap: Cap) -> Findings:
-    """Train, evaluate and predict at the real batch size, and read the allocator's peak."""
+def memory(
+    workload: Workload, schedule: Schedule, batch: Any, cap: Cap, original: Any = None
+) -> Findings:
+    """Train, evaluate and predict at the real batch size, and read the allocator's peak.
+
+    The result will share the optimizer's state with `original`, and so does this trial.
+    """
     model, device = assemble(workload, schedule), "GPU:0" if card.holds_gpu() else "CPU:0"
-    with contextlib.suppress(ValueError):
-        tf.config.experimental.reset_memory_stats(device)
-    others = _memory_info(device, "current") - sum(map(variable_bytes, model.variables))
-    found = Findings([_step(model, workload, batch) for _ in range(_CAPPED_STEPS)])
+    if original is not None:
+        adopt_optimizer_state(model, original)
+    state = [v for optimizer in optimizers_of(model).values() for v in optimizer.variables]
+    others = _memory_info(device, "current") - sum(map(variable_bytes, [*model.variables, *state]))
+    found = Findings()
+    with restored(state if original else ()), donation.guarded(model):
+        found.losses.append(_step(model, workload, batch))
+        if cap.on_card:  # cuDNN's autotuner takes all the room that it finds, but only once
+            _evaluate_and_predict(model, workload, schedule, batch)
+        with contextlib.suppress(ValueError):
+            tf.config.experimental.reset_memory_stats(device)
+        found.losses.append(_step(model, workload, batch))
+        _evaluate_and_predict(model, workload, schedule, batch)
+        peak = _memory_info(device, "peak")
+    found.peak_bytes = peak - max(others, 0) if peak else None
+    return found
+
+
+def _evaluate_and_predict(
+    model: keras.Model, workload: Workload, schedule: Schedule, batch: Any
+) -> None:
     if workload.own_step is None:
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
         model.evaluate(x, y, workload.batch_size, verbose=0, sample_weight=weights)
         rows = 1 if schedule.head_rows else schedule.micro_rows or workload.batch_size
         model.predict_on_batch(keras.tree.map_structure(lambda part: part[:rows], x))
-    peak = _memory_info(device, "peak")
-    found.peak_bytes = peak - max(others, 0) if peak else None
-    return found
 
 
 def _memory_info(device: str, key: str) -> int:
@@ -144,10 +177,8 @@ def _step(model: keras.Model, workload: Workload, batch: Any) -> float:
 
 def learning(workload: Workload, schedule: Schedule, batch: Any) -> Findings:
     """Train on one repeated batch until its loss falls."""
-    # XLA on a CPU takes minutes over loops of convolutions.
-    workload = workload if card.holds_gpu() else dataclasses.replace(workload, jit_compile=False)
     model, found = assemble(workload, schedule), Findings()
-    with without_randomness(model):
+    with without_randomness(model), donation.guarded(model):
         for attempt in range(2):
             first = len(found.losses)
             while len(found.losses) < first + _LEARNING_STEPS and found.finite:

@@ -7,6 +7,7 @@ from keras import layers
 from shrink.runtime.chunk import chunk_kind
 from shrink.runtime.graph import Graph
 from shrink.runtime.plan import Block
+from tests.cudnn import emulated_cudnn
 from tests.helpers import assert_same_step, random_batch, scheduled, take_step
 
 WORDS = np.array([[1, 2, 0, 0, 3, 4, 1], [0, 0, 0, 0, 2, 2, 0], [4, 3, 0, 0, 0, 0, 0]], "int32")
@@ -100,3 +101,23 @@ def test_a_trace_with_a_free_length_takes_any_number_of_steps(layer, compiled):
         words = WORDS[:, :steps]
         for found, expected in zip(traced(words), step(model, words), strict=True):
             np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+RIGHT_PADDED = np.array([[1, 2, 3, 4, 1, 2, 3], [2, 2, 0, 0, 0, 0, 0], [4, 3, 1, 1, 0, 0, 0]])
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: layers.LSTM(3, dropout=0.3),
+        lambda: layers.GRU(3, go_backwards=True),
+        lambda: layers.Bidirectional(layers.LSTM(3, return_sequences=True)),
+        lambda: lambda h: layers.Flatten()(layers.GRU(3, return_sequences=True)(h)),
+    ],
+)
+def test_stretches_under_cudnn_take_rows_that_have_ended(layer):
+    model, (_, y) = on_words(layer())
+    plain = model(RIGHT_PADDED[:1])
+    with emulated_cudnn():
+        np.testing.assert_allclose(model(RIGHT_PADDED[:1]), plain, atol=1e-6)
+        assert_same_step(model, chunked(model, 3), (RIGHT_PADDED, y))

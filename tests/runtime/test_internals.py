@@ -137,6 +137,18 @@ def test_attention_and_recurrence_run_in_parts():
     np.testing.assert_allclose(found, last, atol=1e-6)
 
 
+def test_a_recurrent_layer_can_be_traced_with_or_without_cudnn():
+    lstm = layers.LSTM(2, use_cudnn=True)
+    lstm.build((None, 5, 3))
+    for available in (True, False):
+        with internals.cudnn(available, lstm):
+            traced = tf.function(lambda x: lstm(x)).get_concrete_function(tf.ones((2, 5, 3)))
+            assert internals.may_use_cudnn(lstm) is available
+        assert ("CudnnRNNV3" in [op.type for op in traced.graph.get_operations()]) is available
+    assert lstm.use_cudnn is True and lstm.supports_jit
+    assert internals.is_started() and not internals.is_deterministic()
+
+
 def test_xla_has_a_barrier_and_an_update():
     @tf.function(jit_compile=True)
     def compiled(x):
