@@ -70,6 +70,7 @@ def estimate_step(workload: Workload, schedule: Schedule | None = None) -> Simul
     with (
         sparing_inner_optimizers(model),
         internals.deferred_weights(),
+        internals.inlining_functions(),
         for_kernels_that_unfold(profile.unfolds),
         internals.cudnn(profile.device == "gpu", workload.model),
         warnings.catch_warnings(action="ignore"),

@@ -1,7 +1,6 @@
 """Rebuild a model with some layers replaced. The rest are shared, and the original is untouched."""
 
 import dataclasses
-import functools
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,6 +11,7 @@ import keras
 import tensorflow as tf
 
 from shrink.graph.assemble import assemble_plainly
+from shrink.graph.carry import carry_over, why_not_rebuilt
 from shrink.graph.targets import batch_specs, output_shapes
 from shrink.graph.workload import Workload
 from shrink.runtime import internals, stock
@@ -19,7 +19,6 @@ from shrink.runtime.graph import Graph, Node, pack_outputs
 from shrink.runtime.internals import set_own_trainable
 from shrink.runtime.model import copy_of, has_own_step
 from shrink.runtime.tracing import Trace, UntraceableError
-from shrink.runtime.traits import leaves
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ def rebuild(model: keras.Model, edits: Mapping[int, Edit]) -> keras.Model:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # Keras gave these for the original already
         rebuilt = _Rebuilder(edits).build(model, inputs)
-    carry_attributes(model, rebuilt)
+    carry_over(model, rebuilt)
     return rebuilt
 
 
@@ -49,40 +48,6 @@ def with_input(model: keras.Sequential, tensor: keras.KerasTensor) -> keras.Sequ
     for layer in (tensor, *layers):
         twin.add(layer, rebuild=layer is layers[-1])
     return twin
-
-
-def why_not_rebuilt(model: keras.Model) -> str | None:
-    """What a new graph of its layers would lose. `carry_attributes` brings the rest."""
-    if type(model) not in (internals.Functional, keras.Sequential):
-        return f"it would no longer be a {type(model).__name__}"
-    if own := internals.own_variables(model):
-        return f"it has a weight of its own, '{own[0].path}'"
-    for name, value in _own_attributes(model).items():
-        if any(callable(item) and not isinstance(item, keras.Metric) for item in leaves(value)):
-            return f"its attribute '{name}' may refer to the layers that it has now"
-    return None
-
-
-def carry_attributes(source: keras.Model, target: keras.Model) -> None:
-    for name, value in _own_attributes(source).items():
-        if not any(isinstance(item, keras.Layer) for item in leaves(value)):
-            setattr(target, name, value)
-    target.unrolled_steps_per_execution = source.unrolled_steps_per_execution
-    target.activity_regularizer = source.activity_regularizer
-
-
-def _own_attributes(model: keras.Model) -> dict[str, Any]:
-    """What the user has set on a stock model."""
-    usual = _stock_attributes()
-    return {n: v for n, v in vars(model).items() if n not in usual and not n.startswith("_")}
-
-
-@functools.cache
-def _stock_attributes() -> frozenset[str]:
-    inputs = keras.Input((1,), name="inputs")
-    after_use = ("optimizer", "history", "stop_training", "stop_evaluating", "stop_predicting")
-    probe = keras.Model(inputs, keras.layers.Identity(name="same")(inputs), name="probe")
-    return frozenset([*vars(probe), *after_use])
 
 
 class _Rebuilder:

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from shrink import card, donation
 from shrink.errors import InputError, first_line
-from shrink.graph import edit, targets
+from shrink.graph import carry, edit, targets
 from shrink.graph.assemble import optimizers_of
 from shrink.graph.workload import Shape, Workload
 from shrink.options import Options
@@ -153,12 +153,12 @@ def _inputs_in(step_data: Any, field: str) -> Any:
 def _resized(model: keras.Model, shapes: Sequence[Shape]) -> keras.Model:
     resized = with_input_shapes(model, shapes)
     if resized is not model:
-        if reason := edit.why_not_rebuilt(model):
+        if reason := carry.why_not_rebuilt(model):
             raise InputError(
                 f"The model cannot be rebuilt for inputs of shape {list(shapes)}: {reason}. "
                 "Build it for that size."
             )
-        edit.carry_attributes(model, resized)
+        carry.carry_over(model, resized)
     return resized
 
 

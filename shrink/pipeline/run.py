@@ -17,6 +17,7 @@ from shrink.errors import ShrinkError, ValidationError
 from shrink.estimator.simulate import Simulation
 from shrink.estimator.step import batch_bytes, estimate_step
 from shrink.graph.assemble import assemble
+from shrink.graph.carry import what_was_lost
 from shrink.graph.edit import release
 from shrink.graph.workload import Workload
 from shrink.options import Options
@@ -69,7 +70,7 @@ class Run:
             model = assemble(built.workload, built.choice.trial.candidate.schedule)
             notes = resident.adopt_optimizer_state(model, original)
         allowance = on_one_device(lambda: self._allowance(built, model))
-        alerts = self._alerts(built, validation)
+        alerts = [*what_was_lost(original, model), *self._alerts(built, validation)]
         held = (
             resident.foreign_bytes(model, original, built.workload.device)
             if in_users_process

@@ -30,7 +30,14 @@ def why_too_many_rows(
     return None
 
 
-def why_batch_outgrown(model: keras.Model, allowance: Allowance, batch: Any) -> str | None:
+def why_samples_outgrown(model: keras.Model, allowance: Allowance, batch: Any) -> str | None:
+    """For `predict`, which cuts a batch into as many pieces as it must."""
+    return why_batch_outgrown(model, allowance, batch, rows=False)
+
+
+def why_batch_outgrown(
+    model: keras.Model, allowance: Allowance, batch: Any, *, rows: bool = True
+) -> str | None:
     """`batch` holds one device's tensors, or their specs. A free size counts as the planned one."""
     x = keras.utils.unpack_x_y_sample_weight(batch)[0]
     names = [tensor.name for tensor in model.inputs] if internals.functional(model) else []
@@ -50,7 +57,7 @@ def why_batch_outgrown(model: keras.Model, allowance: Allowance, batch: Any) -> 
     scale = scale if is_free else 1
     if scale > 1 and (scale**2 - 1) * working > allowance.spare_bytes:  # as attention grows
         return f"its plan is for samples of shape {planned}, and this batch has larger ones"
-    return why_too_many_rows(allowance, shape[0] or 0, scale)
+    return why_too_many_rows(allowance, shape[0] or 0, scale) if rows else None
 
 
 def training_bytes(model: keras.Model) -> int:

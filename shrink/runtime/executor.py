@@ -69,7 +69,7 @@ class Executor:
         values = dict(zip(self.graph.inputs, inputs, strict=True))
         blocks = self._plan.schedule.blocks
         if not training and stop is None and self._outgrows_plan(inputs):
-            blocks = self._widest_tiles()
+            blocks = self.widest_tiles()
         stop = len(self.graph.nodes) if stop is None else stop
         self._run_span(0, stop, blocks, values, training, replaced or {})
         return values
@@ -161,7 +161,7 @@ class Executor:
             for size, planned in zip(tensor.shape[1:-1], shape, strict=False)
         )
 
-    def _widest_tiles(self) -> tuple[Block, ...]:
+    def widest_tiles(self) -> tuple[Block, ...]:
         """For inference on larger inputs: every local stretch, whole, in tiles of planned size."""
         allowance, planned = self._plan.allowance, self._plan.schedule.blocks
         shape = max(allowance.input_shapes, key=len) if allowance else ()

@@ -2,9 +2,10 @@
 
 import contextlib
 import copy
+import inspect
 import math
-import threading
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,13 +25,18 @@ from keras.src.saving import saving_lib, serialization_lib
 from keras.src.trainers import data_adapters
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python import pywrap_tfe
+from tensorflow.python.autograph.core import ag_ctx
+from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.data.experimental.ops import distribute
 from tensorflow.python.eager import context, execute, record
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 from tensorflow.python.framework import config as tf_config
 from tensorflow.python.framework import op_callbacks, op_def_registry, tensor_util
 from tensorflow.python.framework.ops import _gradient_registry, get_gradient_function
 from tensorflow.python.ops import control_flow_util, resource_variable_ops
 from tensorflow.python.util import _pywrap_util_port
+
+from shrink.runtime.patching import Patch
 
 if TYPE_CHECKING:
     from keras import Model as _Base
@@ -52,6 +58,7 @@ _SLOT_LISTS = {
 }
 # Smaller variables (counters, seeds, biases) cost nothing, and Keras reads some of them early.
 _DEFERRED_ELEMENTS = 4096
+_gpu_in_sight, _function_call = Patch(rnn, "_is_gpu_available"), Patch(Function, "__call__")
 
 
 class _DeferredVariable(resource_variable_ops.UninitializedVariable):
@@ -221,6 +228,23 @@ def forget_compile(model: keras.Model) -> None:
     vars(model).update(dict.fromkeys(empty), compiled=False)
 
 
+@contextlib.contextmanager
+def sparing_loss_and_metrics(model: keras.Model) -> Iterator[None]:
+    """On its first batch, Keras settles for good what "accuracy" means. This batch is not that."""
+    loss, metrics = model._compile_loss, model._compile_metrics
+    try:
+        if loss is not None and not loss.built:
+            given = (loss._user_loss, loss._user_loss_weights)
+            vars(model)["_compile_loss"] = type(loss)(*given, output_names=loss.output_names)
+        if metrics is not None and not metrics.built:
+            given = (metrics._user_metrics, metrics._user_weighted_metrics)
+            fresh = type(metrics)(*given, output_names=metrics.output_names)
+            vars(model)["_compile_metrics"] = fresh
+        yield
+    finally:
+        vars(model).update(_compile_loss=loss, _compile_metrics=metrics)
+
+
 def compiled_loss(model: keras.Model) -> Any:
     """The callable that applies `compile`'s losses and loss weights, or None."""
     return model._compile_loss
@@ -345,6 +369,26 @@ def replacing_results(replace: Callable[[tf.Operation], tf.Tensor | None]) -> It
         op_callbacks.remove_op_callback(callback)
 
 
+def inlining_functions() -> contextlib.AbstractContextManager[None]:
+    """Within a trace or a stateless scope, a `tf.function` neither reads nor fills its cache.
+
+    That cache knows nothing of scopes, or of what shrink replaces while it traces.
+    """
+
+    def call(cached: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not (tf.inside_function() or get_stateless_scope()):
+            return cached(function, *args, **kwargs)
+        code = function.python_function
+        if function._jit_compile or function.input_signature:
+            return cached(function._clone(code), *args, **kwargs)
+        if function._autograph:
+            enabled = ag_ctx.ControlStatusCtx(ag_ctx.Status.ENABLED)
+            code = autograph.convert(recursive=True, conversion_ctx=enabled)(code)
+        return code(*args, **kwargs)
+
+    return _function_call(call)
+
+
 def run_kernel(kind: str, inputs: Sequence[Any], attrs: dict[str, Any], results: int) -> list[Any]:
     """Run one operation eagerly, by its name."""
     flat = tuple(item for pair in attrs.items() for item in pair)
@@ -386,16 +430,14 @@ def cudnn(available: bool, model: Any = None) -> Iterator[None]:
 
     The layers of `model` do so even if they insist on cuDNN, and are left as they were.
     """
-    thread, outer = threading.get_ident(), rnn._is_gpu_available
-    rnn._is_gpu_available = lambda: available if threading.get_ident() == thread else outer()
     recurrent = [layer for layer in all_layers(model) if hasattr(layer, "use_cudnn")]
     saved = [{"use_cudnn": r.use_cudnn, "supports_jit": r.supports_jit} for r in recurrent]
     try:
         for layer in recurrent:
             layer.use_cudnn = layer.use_cudnn and "auto"
-        yield
+        with _gpu_in_sight(lambda _: available):
+            yield
     finally:
-        rnn._is_gpu_available = outer
         for layer, settings in zip(recurrent, saved, strict=True):
             vars(layer).update(settings)
 
@@ -433,7 +475,8 @@ def set_own_trainable(layer: keras.Layer, trainable: bool) -> None:
 def shallow_copy(model: keras.Model, cls: type) -> keras.Model:
     """An instance of `cls` with `model`'s attributes, and none of its traced functions.
 
-    What is added to one of them afterwards does not appear in the other.
+    What is added to one of them afterwards does not appear in the other. Only what they pass to
+    `add_loss` is shared, since a layer may hold a method of `model`.
     """
     twin: Any = keras.Layer.__new__(cls)  # which binds its `build`
     state = {name: value for name, value in vars(model).items() if name != "build"}
@@ -449,9 +492,18 @@ def shallow_copy(model: keras.Model, cls: type) -> keras.Model:
         elif name.startswith("_self_"):  # what tf.train.Checkpoint follows
             state[name] = copy.copy(value)
     state.update(_tracked=list(state["_tracked"]), _inbound_nodes=[], _outbound_nodes=[])
-    state.update(_losses=[], _loss_ids=set())
+    state["_shrink_sources"] = weakref.WeakSet([model, *state.get("_shrink_sources", ())])
     vars(twin).update(state, train_function=None, test_function=None, predict_function=None)
     return twin
+
+
+def sources_of(model: keras.Model) -> list[keras.Model]:
+    """The models that `model` is a shallow copy of, as far as they still exist."""
+    return list(vars(model).get("_shrink_sources", ()))
+
+
+def unpickler(cls: type) -> Any:
+    return cls._unpickle_model  # type: ignore[attr-defined]
 
 
 def own_variables(layer: keras.Layer) -> list[keras.Variable]:
@@ -480,8 +532,25 @@ def copy_optimizer_settings(optimizer: keras.Optimizer, inner: Any = None) -> ke
         if callable(rate):
             twin = type(optimizer)(**{**twin.get_config(), "learning_rate": rate})
         copy_decay_exclusions(optimizer, twin)
-    vars(twin).update(plain_settings(optimizer))
+    vars(twin).update(plain_settings(optimizer) | _own_settings(optimizer))
     return twin
+
+
+def _own_settings(optimizer: keras.Optimizer) -> dict[str, Any]:
+    """What a subclass keeps of its arguments, or has before it is built, in any type."""
+    classes = [cls for cls in type(optimizer).__mro__ if issubclass(cls, keras.Optimizer)]
+    classes = [cls for cls in classes if not cls.__module__.startswith("keras.")]
+    arguments = {name for cls in classes for name in inspect.signature(cls).parameters}
+    if not classes:
+        return {}
+    state = (keras.Variable, tf.Variable, keras.Optimizer)
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if name.lstrip("_") in arguments or not (optimizer.built or name.startswith("_"))
+        if not isinstance(value, dict | list | set) or value  # an empty one is filled by `build`
+        if not any(isinstance(item, state) for item in keras.tree.flatten(value))
+    }
 
 
 def plain_settings(optimizer: keras.Optimizer) -> dict[str, Any]:

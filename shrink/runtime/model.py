@@ -18,6 +18,8 @@ from shrink.runtime.plan import Plan
 from shrink.runtime.runner import Runner
 from shrink.runtime.signature import inputs_from
 from shrink.runtime.snapshot import loops_in_turn
+from shrink.runtime.stock import is_users_attribute
+from shrink.runtime.traits import leaves
 
 _STEP_METHODS = ("train_step", "test_step", "compute_loss", "compute_metrics", "compile")
 _KERAS_BATCH_SIZE = 32
@@ -29,6 +31,7 @@ class Rewritten(HostFed):
     _shrink: Runner
     train_function: Any
     test_function: Any
+    predict_function: Any
     _stock_class: Any  # the class that this one adds a plan to
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
@@ -97,6 +100,19 @@ class Rewritten(HostFed):
             self.test_function = _watching(self, self.test_function)
         return self.test_function
 
+    def make_predict_function(self, force: bool = False) -> Any:
+        if force or self.predict_function is None:
+            super().make_predict_function(force)
+            function = self.predict_function
+
+            def watched(batches: Any) -> Any:
+                if isinstance(batches, list) and not self._shrink.predicts_in_windows():
+                    _check_batch_size(self, batches[0], allowance.why_samples_outgrown)
+                return function(batches)
+
+            self.predict_function = watched
+        return self.predict_function
+
     def _check_batch(self, rows: int, training: bool) -> None:
         planned = self._shrink.plan.allowance
         if planned is None:
@@ -156,6 +172,27 @@ class _Editable(Rewritten):
     def pop(self, *args: Any, **kwargs: Any) -> Any:
         self.train_function = self.test_function = self.predict_function = None
         return super().pop(*args, **kwargs)
+
+
+class _OfTheirClass(Rewritten):
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A loss or a Lambda may hold a method of the original, which reads what `call` sets."""
+        super().__setattr__(name, value)
+        values = leaves(value) if is_users_attribute(name) else ()
+        if values and all(isinstance(item, tf.Tensor | int | float) for item in values):
+            for source in internals.sources_of(self):
+                vars(source)[name] = vars(self).get(name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        """Keras gives these two only to a model with a graph."""
+        if name not in ("input_shape", "output_shape") or (inputs := planned_inputs(self)) is None:
+            return object.__getattribute__(self, name)
+        tensors = inputs if name == "input_shape" else self.compute_output_spec(inputs)
+        return keras.tree.map_structure(lambda tensor: tensor.shape, tensors)
+
+    def __reduce__(self) -> Any:
+        """This class has no name that pickle could find."""
+        return internals.unpickler(RewrittenModel), super().__reduce__()[1]
 
 
 @keras.saving.register_keras_serializable(package="shrink")
@@ -239,8 +276,8 @@ def _rewritten_subclass(cls: Any) -> Any:
     """The user's class with shrink's runtime beneath it, so that their methods still come first."""
     base = next((b for b in (keras.Sequential, internals.Functional) if issubclass(cls, b)), None)
     stock_call = base is not None and cls.call is base.call
-    mixin = _Editable if base is keras.Sequential else Rewritten
-    beneath = type("Rewritten", (mixin, base or keras.Model), {})
+    editable = [_Editable] if base is keras.Sequential else []
+    beneath = type("Rewritten", (_OfTheirClass, *editable, base or keras.Model), {})
 
     def get_config(self: keras.Model) -> dict[str, Any]:
         stock = keras.saving.serialize_keras_object(self.unscheduled())
@@ -259,11 +296,11 @@ def _rewritten_subclass(cls: Any) -> Any:
     return type(keras.saving.get_registered_name(RewrittenModel), (cls, beneath), members)
 
 
-def _check_batch_size(model: keras.Model, batch: Any) -> None:
+def _check_batch_size(
+    model: keras.Model, batch: Any, why: Callable[..., Any] = allowance.why_batch_outgrown
+) -> None:
     runner = model._shrink
-    cause = runner.plan.allowance and allowance.why_batch_outgrown(
-        model, runner.plan.allowance, batch
-    )
+    cause = runner.plan.allowance and why(model, runner.plan.allowance, batch)
     if cause and cause not in runner.warned:
         runner.warned.add(cause)
         warn_outgrown(cause)

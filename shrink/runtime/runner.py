@@ -139,6 +139,11 @@ class Runner:
         )
         return executor.graph.pack_outputs(step.predict(self._on_the_card(inputs)))
 
+    def predicts_in_windows(self) -> bool:
+        """Whether a larger image than planned takes `predict` no more memory."""
+        executor = has_free_size(self._model) and self._plan.allowance and self.follow_edits()
+        return bool(executor and any(block.kind == "split" for block in executor.widest_tiles()))
+
     def _on_the_card(self, tensors: Any) -> Any:
         """`fit` hands over host tensors, which a loop would send again in every iteration."""
         devices = (internals.storage_of(weight).device for weight in self._model.weights)

@@ -80,6 +80,16 @@ class Scope(keras.StatelessScope):
         self.used: set[int] = set()
         self._keys = {_storage_key(variable): key for key, variable in variables.items()}
 
+    def __enter__(self) -> "Scope":
+        self._inlining = internals.inlining_functions()
+        self._inlining.__enter__()
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._inlining.__exit__(None, None, None)
+
     def read_unknown(self, variable: keras.Variable) -> tf.Tensor | None:
         """The value of a variable that the scope was not given. None stands for its real one."""
         return self.original_scope and self.original_scope.get_current_value(variable)

@@ -1,9 +1,11 @@
 """The stock layers that are known to treat each row alone, so that they need no tracing."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 from keras import layers
 
 from shrink.runtime import internals
@@ -39,6 +41,20 @@ def is_stock(thing: Any) -> bool:
     """Whether a function, or an object's class, is Keras's own."""
     owner = thing if hasattr(thing, "__name__") else type(thing)
     return str(owner.__module__).startswith("keras.") and not hasattr(thing, "__wrapped__")
+
+
+def is_users_attribute(name: str) -> bool:
+    """Whether a model's attribute of this name is public, and none that Keras sets."""
+    return not name.startswith("_") and name not in _model_attributes()
+
+
+@functools.cache
+def _model_attributes() -> frozenset[str]:
+    after_use = ("optimizer", "history", "stop_training", "stop_evaluating", "stop_predicting")
+    with tf.init_scope():
+        inputs = keras.Input((1,), name="inputs")
+        probe = keras.Model(inputs, layers.Identity(name="same")(inputs), name="probe")
+    return frozenset([*vars(probe), *after_use])
 
 
 def has_stock_activations(layer: Any) -> bool:

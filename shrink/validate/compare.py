@@ -53,7 +53,7 @@ def compare(original: keras.Model, result: keras.Model, batch: Any, *, room: flo
         stages.append("evaluate")
     if overrides(original, "call") or overrides(original, "predict_step"):
         stages.append("predict")
-    with tf.device("CPU:0"):
+    with tf.device("CPU:0"), internals.sparing_loss_and_metrics(original):
         batch = tf.nest.map_structure(lambda a: a if a is None else tf.convert_to_tensor(a), batch)
         for stage in stages:
             try:

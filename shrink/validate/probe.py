@@ -213,4 +213,5 @@ def without_randomness(model: keras.Model) -> Iterator[None]:
             if isinstance(layer, keras.layers.Dropout):  # in tiles it draws by a hash
                 stack.enter_context(_replaced(layer, "rate", 0.0))
         stack.enter_context(internals.replacing_results(fixed))
+        stack.enter_context(internals.inlining_functions())
         yield

@@ -96,3 +96,6 @@ def test_a_longer_batch_is_warned_of_before_it_runs():
     ):
         small.fit(data, steps_per_epoch=3, shuffle=False, verbose=0)
     assert int(small.optimizer.iterations) == 2
+    with pytest.warns(shrink.ShrinkWarning, match="larger ones"):
+        small = rewritten(text_model(attention(), masked=True), name, rows, 64, 0.5)[0]
+        small.predict(padded(rows, 256)[0], verbose=0)

@@ -1,5 +1,7 @@
 """The result is still the user's model: its class, settings, weight files and data."""
 
+import pickle
+
 import keras
 import numpy as np
 import pytest
@@ -16,8 +18,10 @@ def test_a_subclass_keeps_its_methods_attributes_and_predict_step(tmp_path):
     model.class_names, (x, _) = ("cat", "dog", "eel"), batch_for(model)
     small = shrunk(model, 0.5, validate=False)
     assert small.class_names == model.class_names and small.gain is model.gain
+    assert (small.input_shape, small.output_shape) == ((None, 64, 8), (None, 64, 3))
     small.save(tmp_path / "small.keras")
-    for each in (small, shrink.load(tmp_path / "small.keras"), shrink.strip(small)):
+    copied = pickle.loads(pickle.dumps(small))
+    for each in (small, shrink.load(tmp_path / "small.keras"), shrink.strip(small), copied):
         assert isinstance(each, pitfalls.Classifier)
         np.testing.assert_array_equal(each.labels(x), model.labels(x))
         np.testing.assert_allclose(each.predict(x, verbose=0), ops.softmax(model(x)), atol=1e-6)
@@ -136,3 +140,113 @@ def test_a_model_with_optimizers_of_its_own_is_checked_without_a_step():
     assert shrink.report(small).to_dict()["validation"]["relative_error"] < 1e-4
     expected, found = (m.fit(*batch_for(plain), epochs=3, shuffle=False) for m in (plain, small))
     assert found.history["loss"] == pytest.approx(expected.history["loss"], rel=1e-3)
+
+
+class Traced(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.body = keras.Sequential([*pitfalls.hidden(3), layers.Dropout(0.5), layers.Dense(1)])
+
+    @tf.function
+    def call(self, x, training=None):
+        return self.body(x, training=training)
+
+
+class TracedStep(keras.Sequential):
+    @tf.function
+    def train_step(self, data):
+        return super().train_step(data)
+
+
+def test_validation_leaves_no_trace_in_a_tf_function_of_the_models():
+    dropping = Traced()
+    dropping.compile(keras.optimizers.SGD(0.0), "mse")
+    batch = batch_for(dropping)
+    small = shrunk(dropping, 0.5)
+    assert passes_of(small) == ["microbatch"]
+    assert small.evaluate(*batch) == pytest.approx(dropping.evaluate(*batch))
+    assert len(set(dropping.fit(*batch, epochs=3, shuffle=False).history["loss"])) == 3
+    stepping = TracedStep([keras.Input((64, 8)), layers.Dense(1)])
+    stepping.compile("sgd", "mse")
+    assert not shrink.report(shrunk(stepping, 2)).to_dict()["warnings"]
+    losses = stepping.fit(*batch, epochs=2).history["loss"]
+    assert losses[1] < 0.999 * losses[0]
+
+
+def test_validation_does_not_settle_what_the_originals_accuracy_means():
+    def either(y, p):
+        return ops.mean(p**2, -1)
+
+    model = pitfalls.chain(layers.Dense(3, "softmax"), loss=either, metrics=["accuracy"])
+    shrunk(model, 2)
+    x = np.ones((2, 64, 8), "float32")
+    assert model.evaluate(x, np.argmax(model(x), -1))[1] == 1
+
+
+class Variational(keras.Model):
+    """Its layer and its loss hold methods of this very object."""
+
+    def __init__(self):
+        super().__init__()
+        self.encoder = keras.Sequential(pitfalls.hidden(3))
+        self.penalty, self.head = layers.Lambda(self.penalize), layers.Dense(1)
+
+    def penalize(self, z):
+        self.add_loss(ops.mean(z**2))
+        return z
+
+    def call(self, x):
+        self.z = self.encoder(x)
+        return self.head(self.z)
+
+    def evidence(self, y, p):
+        return ops.mean((y - p) ** 2 + self.z**2, -1)
+
+
+class Penalized(Variational):
+    def call(self, x):
+        return self.head(self.penalty(self.encoder(x)))
+
+
+class ByLayer(keras.optimizers.SGD):
+    def __init__(self, factors=None, **options):
+        super().__init__(**options)
+        self.factors = factors or {}
+
+    def update_step(self, gradient, variable, rate):
+        super().update_step(gradient, variable, rate * self.factors.get(variable.name, 1))
+
+
+@pytest.mark.parametrize(("cls", "share"), [(Variational, 2), (Penalized, 0.5)])
+def test_methods_that_are_bound_to_the_original_and_an_optimizers_dict_count(cls, share):
+    plain, model = cls(), cls()
+    for each in (plain, model):
+        each(np.ones((1, 64, 8), "float32"))
+        each.compile(ByLayer({"kernel": 30}), each.evidence if cls is Variational else "mse")
+    model.set_weights(plain.get_weights())
+    small, batch = shrunk(model, share), batch_for(plain)
+    expected, found = (m.fit(*batch, epochs=3, shuffle=False).history for m in (plain, small))
+    assert found["loss"] == pytest.approx(expected["loss"], rel=1e-4)
+
+
+class Described(keras.Model):
+    def describe(self):
+        return self.label
+
+
+class Built(keras.Sequential):
+    def __init__(self):
+        super().__init__([keras.Input((600,)), layers.Dense(600), layers.Dense(1)])
+
+
+def test_a_rebuilt_model_keeps_what_it_can_and_names_the_rest():
+    inputs, wide = keras.Input((600,)), layers.Dense(600)
+    model = Described(inputs, layers.Dense(1)(wide(inputs)))
+    model.label, model.prepare, model.encoder = "wide", lambda x: x / 255, wide
+    options = {"device": "cpu", "passes": "low-rank", "reserve": 0, "validate": False}
+    with pytest.warns(shrink.ShrinkWarning) as caught:
+        small, other = (shrink.rewrite(each, "2MB", **options) for each in (model, Built()))
+    assert passes_of(small) == passes_of(other) == ["low-rank"]
+    assert (small.describe(), small.prepare(255)) == ("wide", 1) and not hasattr(small, "encoder")
+    said = " ".join(str(warning.message) for warning in caught)
+    assert "attribute 'encoder'" in said and "class Built" in said

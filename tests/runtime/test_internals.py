@@ -61,6 +61,8 @@ def test_a_copy_shares_layers_and_has_its_own_flag(model):
     twin = internals.shallow_copy(model, keras.Sequential)
     internals.set_own_trainable(twin, False)
     assert twin.layers == model.layers and not twin.trainable and twin.layers[0].trainable
+    assert internals.sources_of(twin) == [model]
+    assert internals.unpickler(keras.Model)(*model.__reduce__()[1]).name == model.name
 
 
 def test_a_stateless_scope_hides_a_variable():
@@ -113,6 +115,10 @@ def test_what_compile_was_given_can_be_read_and_used(model):
     model.compile("sgd", "mse", metrics=["mae"])
     ones, zeros = tf.ones((2, 2)), tf.zeros((2, 2))
     assert internals.compile_arguments(model)["loss"] == "mse"
+    with internals.sparing_loss_and_metrics(model):
+        assert model.test_on_batch(X, ones, return_dict=True).keys() == {"loss", "mae"}
+    assert not internals.compiled_metrics(model).built and not internals.compiled_loss(model).built
+    model.reset_metrics()
     assert internals.compiled_loss(model)(2 * ones, zeros) == 4
     assert isinstance(internals.resolved_losses(model)[0], keras.Loss)
     internals.compiled_metrics(model).update_state(ones, zeros)
@@ -174,6 +180,17 @@ def test_a_new_tape_works_where_the_others_are_stopped():
         tape.watch(X)
         y = 3 * X
     assert tape.gradient(y, X)[0, 0] == 3
+
+
+def test_a_function_can_be_called_past_its_cache():
+    @tf.function
+    def inner(x):
+        return x if x[0, 0] > 0 else -x  # which takes AutoGraph
+
+    compiled = tf.function(lambda x: 2 * x, jit_compile=True)
+    with internals.inlining_functions():
+        assert tf.function(lambda x: compiled(inner(x)), autograph=False)(-X)[0, 0] == 2
+    assert inner.experimental_get_tracing_count() == compiled.experimental_get_tracing_count() == 0
 
 
 def test_an_operation_can_be_replaced_or_run_by_its_name():

@@ -46,8 +46,7 @@ def traits(layer, shape=(4,), **options):
     return traits_of(graph.nodes[0], graph, **options)
 
 
-# A `tf.function` keeps its first trace, whose free batch size hides the rows.
-@pytest.mark.parametrize("name", [name for name in custom.ROW_WISE if name != "in a function"])
+@pytest.mark.parametrize("name", custom.ROW_WISE)
 def test_a_custom_layer_that_treats_each_row_alone_is_proved_to(name):
     assert traits(custom.Apply(custom.ROW_WISE[name]), (24, 8)).why_coupled == ""
 

@@ -1,0 +1,41 @@
+"""Replaces a library's function for the threads that ask for it, and only meanwhile."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+
+class Patch:
+    """Replicas are traced in threads that take turns, so uses need not nest."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self._owner, self._name = owner, name
+        self._lock, self._thread, self._users = threading.Lock(), threading.local(), 0
+
+    @contextlib.contextmanager
+    def __call__(self, replacement: Callable[..., Any]) -> Iterator[None]:
+        """`replacement` gets the original function before its arguments."""
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                self._original = getattr(self._owner, self._name)
+                setattr(self._owner, self._name, self._dispatcher(self._original))
+        outer, self._thread.replacement = getattr(self._thread, "replacement", None), replacement
+        try:
+            yield
+        finally:
+            self._thread.replacement = outer
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    setattr(self._owner, self._name, self._original)
+
+    def _dispatcher(self, original: Any) -> Any:
+        def dispatch(*args: Any, **kwargs: Any) -> Any:
+            replacement = getattr(self._thread, "replacement", None)
+            return (
+                replacement(original, *args, **kwargs) if replacement else original(*args, **kwargs)
+            )
+
+        return dispatch
