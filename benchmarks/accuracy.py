@@ -1,7 +1,7 @@
 """Hold the estimator against measurements, and check that plans said to fit do.
 
     python benchmarks/accuracy.py --device cpu    # small sizes, really trained under hard caps
-    python benchmarks/accuracy.py --device gpu    # full sizes, by XLA's GPU compiler
+    python benchmarks/accuracy.py --device dry    # full sizes, by `fit` on a dry GPU of that budget
 
 Each workload is measured as it is, and then rewritten without validation for budgets that leave it
 shares of that peak, the reserve aside. Prints Markdown. Exits 1 if a plan fails within its budget.
@@ -14,7 +14,7 @@ from pathlib import Path
 
 from measure import Facts, Job, Measurements
 
-SHARES = {"cpu": (0.7, 0.4), "gpu": (0.4,)}
+SHARES = {"cpu": (0.7, 0.4), "dry": (0.4,)}
 _NO_PLAN = "no plan fits"
 
 
@@ -22,7 +22,7 @@ def budget_leaving(usable: float, device: str) -> float:
     """The least whole number of megabytes that leaves `usable` bytes after the reserve."""
     from shrink.estimator.profiles import default_reserve
 
-    megabytes = int(usable // 1e6)
+    megabytes, device = int(usable // 1e6), "cpu" if device == "cpu" else "gpu"
     while megabytes * 1e6 - default_reserve(device, megabytes * 10**6) < usable:
         megabytes += 1
     return megabytes * 1e6
@@ -56,15 +56,14 @@ def main() -> int:
     parser.add_argument("cases", nargs="*", help="names from workloads.py (default: all)")
     parser.add_argument("--device", choices=SHARES, default="cpu")
     parser.add_argument("--shares", type=float, nargs="*", help="of the peak, to rewrite for")
+    parser.add_argument("--no-xla", action="store_true", help="on the dry GPU")
     parser.add_argument("--keep", type=Path, help="a file of results, to resume from")
     args = parser.parse_args()
     if unknown := set(args.cases) - GROUPS.keys():
         parser.error(f"no such workload: {', '.join(sorted(unknown))}")
     shares = SHARES[args.device] if args.shares is None else args.shares
-    measured, where = (
-        Measurements(args.keep),
-        {"small": args.device == "cpu", "device": args.device, "steps": 2},
-    )
+    measured, where = Measurements(args.keep), {"device": args.device, "steps": 2}
+    where |= {"small": args.device == "cpu", "no_xla": args.no_xla}
 
     columns = ["Workload", "Set", "As it is", *(f"Rewritten for {share:.0%}" for share in shares)]
     print("|", " | ".join(columns), "|\n|" + " --- |" * len(columns))

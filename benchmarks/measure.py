@@ -3,9 +3,11 @@
     python benchmarks/measure.py denoiser --small                 # trained on the CPU
     python benchmarks/measure.py denoiser --small --budget 2e8    # rewritten, under a hard cap
     python benchmarks/measure.py denoiser --device gpu            # by XLA's GPU compiler
+    python benchmarks/measure.py denoiser --device dry            # by `fit` on a dry GPU
 
 One process builds and saves the model. A second, which holds nothing else, trains it with the
-GPU's allocator on the CPU, or lowers its step for benchmarks/xla.py. Prints one line of JSON.
+GPU's allocator on the CPU, trains it on a dry GPU as large as the budget, or lowers its step for
+benchmarks/xla.py. Prints one line of JSON.
 """
 
 import argparse
@@ -27,9 +29,11 @@ from unittest import mock
 
 import xla
 
+sys.path.append(str(Path(__file__).parents[1]))  # for the dry GPU, which lives with the tests
+
 Facts = dict[str, Any]
 _MIB = 2**20
-_ROOMY_CAP = 16e9
+_ROOMY_CAP, _ROOMY_CARD = 16e9, 400e9
 _FIRST_REGION_MIB = 2  # what the allocator claims for the very first tensor
 
 
@@ -45,6 +49,8 @@ class Job:
     cap: float | None = None  # by default the budget
     steps: int = 3
     onednn: bool = False
+    no_xla: bool = False  # on the dry GPU
+    capability: int = 86  # of the dry GPU
     estimate: bool = False  # add `estimated_bytes` for a model that is not rewritten
     cases: str = "workloads"  # the module that holds CASES
     rival: str | None = None  # on the CPU, train as this one of rivals.py does
@@ -61,8 +67,9 @@ def measure(job: Job, *, keep_program: Path | None = None) -> Facts:
         folder = Path(name)
         facts = _in_new_process(_prepare, job, folder)
         if "error" not in facts:
-            facts |= _in_new_process(_train if job.device == "cpu" else _lower, job, folder)
-        if "error" in facts or job.device == "cpu":
+            stage = {"cpu": _train, "dry": _train_dry, "gpu": _lower}[job.device]
+            facts |= _in_new_process(stage, job, folder)
+        if "error" in facts or job.device != "gpu":
             return facts
         if keep_program:
             keep_program.write_text((folder / "step.mlir").read_text())
@@ -91,6 +98,8 @@ class Measurements:
 
 def _in_new_process(stage: Callable[[Job, Path], Facts], job: Job, folder: Path) -> Facts:
     settings = {"TF_CPP_MIN_LOG_LEVEL": "3", "CUDA_VISIBLE_DEVICES": ""}
+    if job.device == "dry":  # the libraries are found when the server starts
+        settings = _dry_card(job) | settings
     settings["TF_ENABLE_ONEDNN_OPTS"] = str(int(job.onednn))
     # A fork of a server that has only imported TensorFlow is as clean as a new process, and
     # starts seconds sooner. The import decides on oneDNN, so the server has it off.
@@ -116,8 +125,16 @@ def _run_stage(stage: Callable[[Job, Path], Facts], job: Job, folder: Path) -> N
     if stage is _train:
         os.environ["TF_CPU_ALLOCATOR_USE_BFC"] = "true"
         os.environ["TF_CPU_BFC_MEM_LIMIT_IN_MB"] = str(_cap_mib(job))
+    if stage is _train_dry:
+        os.environ.update(_dry_card(job))
     facts = stage(job, folder)
     (folder / "answer.json").write_text(json.dumps(facts))
+
+
+def _dry_card(job: Job) -> dict[str, str]:
+    from tests import dry_gpu
+
+    return dict(dry_gpu.environment(int((job.limit or _ROOMY_CARD) // _MIB), job.capability))
 
 
 def _cap_mib(job: Job) -> int:
@@ -133,7 +150,8 @@ def _prepare(job: Job, folder: Path) -> Facts:
     keras.utils.set_random_seed(0)
     case = importlib.import_module(job.cases).CASES[job.case](job.small)
     model, facts = case.model, {}
-    workload = {"batch_size": case.batch_size, "device": job.device}
+    workload = {"batch_size": case.batch_size, "device": "cpu" if job.device == "cpu" else "gpu"}
+    workload |= {"jit_compile": False} if job.no_xla else {}
     if job.pairs:
         model.save(folder / "plain.keras")
     if job.budget:
@@ -207,6 +225,39 @@ def _train(job: Job, folder: Path) -> Facts:
     return facts | ({"slowdown": _slowdown(model, data, job, folder)} if job.pairs else {})
 
 
+def _train_dry(job: Job, folder: Path) -> Facts:
+    """The second step's peak, and what it moves between host and card."""
+    import tensorflow as tf
+
+    from shrink import donation
+    from shrink.errors import is_out_of_memory
+    from tests import dry_gpu
+
+    dry_gpu.keep_loops_on_the_host()
+    with tf.device("CPU:0"):
+        data = tf.data.Dataset.from_tensors(_batch(folder))
+    try:
+        model = _open(job, folder)
+        model.jit_compile = not job.no_xla
+        with donation.guarded(model):
+            model.fit(data, shuffle=False, verbose=0)
+        tf.config.experimental.reset_memory_stats("GPU:0")
+        before, resident = dry_gpu.counters(), tf.config.experimental.get_memory_info("GPU:0")
+        model.fit(data, shuffle=False, verbose=0)
+    except tf.errors.OpError as error:
+        if not is_out_of_memory(error):
+            raise
+        return {"error": "out of memory"}
+    moved = dry_gpu.counters() - before
+    return {
+        "peak_bytes": tf.config.experimental.get_memory_info("GPU:0")["peak"],
+        "resident_bytes": resident["current"],
+        "batches_moved": round(
+            (moved.bytes_to_card + moved.bytes_to_host) / sum(a.nbytes for a in _batch(folder)), 2
+        ),
+    }
+
+
 def _slowdown(model: Any, data: Any, job: Job, folder: Path) -> float:
     """A shared machine's speed drifts, so only steps that are next to each other compare."""
     import keras
@@ -240,7 +291,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
     parser.add_argument("case", help="a name in CASES")
     parser.add_argument("--small", action="store_true", help="the case's quick size")
-    parser.add_argument("--device", choices=("cpu", "gpu"))
+    parser.add_argument("--device", choices=("cpu", "gpu", "dry"))
+    parser.add_argument("--no-xla", action="store_true", help="on the dry GPU")
+    parser.add_argument("--capability", type=int, help="of the dry GPU: 86 is an RTX 30")
     parser.add_argument("--budget", type=float, help="rewrite for this many bytes first")
     parser.add_argument("--allow", choices=("exact", "approximate", "structural"))
     parser.add_argument("--passes", help="rewrite with only these, comma-separated")

@@ -399,3 +399,90 @@ def upscaler(small: bool) -> Case:
         x = x + _same(width, activation=None)(L.LeakyReLU()(_same(width, dilation_rate=rate)(x)))
     x = L.Conv2DTranspose(width, 4, 2, "same", activation="relu")(x + first)
     return _case(keras.Model(inputs, _same(3, activation=None)(x)), 32, "mean_absolute_error")
+
+
+@_group("tuning")
+def dense_dropout(small: bool) -> Case:
+    growth = 8 if small else 24
+    inputs = keras.Input((32, 32, 3) if small else (128, 128, 3))
+    x = _same(2 * growth)(inputs)
+    for _ in range(6):
+        new = _same(growth, activation=None)(L.ReLU()(L.BatchNormalization()(x)))
+        x = L.Concatenate()([x, L.Dropout(0.2)(new)])
+    return _case(keras.Model(inputs, L.Conv2D(8, 1, activation="softmax")(x)), 32)
+
+
+@_group("tuning")
+def frame_predictor(small: bool) -> Case:
+    width, side = (8, 24) if small else (48, 64)
+    layers = [L.TimeDistributed(_same(width)), L.LayerNormalization()]
+    layers += [L.TimeDistributed(_same(width, strides=2)), L.LayerNormalization()]
+    layers += [L.ConvLSTM2D(width, 3, padding="same"), _same(3, activation="sigmoid")]
+    return _case(_chain((12, side, side, 3), *layers), 8 if small else 32, "mse")
+
+
+@_group("held out")
+def convnext(small: bool) -> Case:
+    width = 16 if small else 96
+    inputs = keras.Input((64, 64, 3) if small else (224, 224, 3))
+    x = L.LayerNormalization()(L.Conv2D(width, 4, 4)(inputs))
+    for _ in range(4):
+        y = L.LayerNormalization()(L.DepthwiseConv2D(7, padding="same")(x))
+        x = x + L.Dense(width)(L.Dense(4 * width, activation="gelu")(y))
+    return _case(_classify(inputs, x), 16 if small else 96, optimizer="adamw")
+
+
+@_group("held out")
+def group_norm_encoder(small: bool) -> Case:
+    inputs = x = keras.Input((48, 48, 3) if small else (256, 256, 3))
+    for width in (16, 32) if small else (64, 128, 256):
+        x = _same(width, strides=2, activation=None)(x)
+        x = x + _same(width, activation=None)(L.Activation("swish")(L.GroupNormalization(8)(x)))
+    return _case(_classify(inputs, x), 16 if small else 64)
+
+
+@_group("held out")
+def translator(small: bool) -> Case:
+    width, length = (32, 64) if small else (384, 384)
+    inputs = keras.Input((length,), dtype="int32")
+    x = L.Embedding(8_000, width)(inputs)
+    for _ in range(2):
+        attended = L.MultiHeadAttention(4, width // 4, dropout=0.1)(x, x, use_causal_mask=True)
+        x = L.LayerNormalization()(x + attended)
+        gated = L.Dense(2 * width, activation="swish")(x) * L.Dense(2 * width)(x)
+        x = L.LayerNormalization()(x + L.Dense(width)(gated))
+    outputs = L.Dense(500 if small else 8_000, activation="softmax")(x)
+    return _case(keras.Model(inputs, outputs), 16 if small else 96, words=8_000)
+
+
+@_group("held out")
+def separable_net(small: bool) -> Case:
+    inputs = keras.Input((64, 64, 3) if small else (200, 200, 3))
+    x = _same(16 if small else 32, strides=2)(inputs)
+    for width in (24, 48) if small else (96, 192, 384):
+        y = x
+        for _ in range(2):
+            y = L.ReLU()(L.BatchNormalization()(L.SeparableConv2D(width, 3, padding="same")(y)))
+        x = L.MaxPooling2D(3, 2, "same")(y) + L.Conv2D(width, 1, 2, "same")(x)
+    return _case(_classify(inputs, x), 16 if small else 96, optimizer="rmsprop")
+
+
+@_group("held out")
+def heartbeat(small: bool) -> Case:
+    layers = []
+    for width in (16, 32) if small else (64, 128, 256):
+        layers += [L.Conv1D(width, 9, padding="same"), L.BatchNormalization(), L.ELU()]
+        layers += [L.Dropout(0.2), L.AveragePooling1D(2)]
+    head = L.GlobalMaxPooling1D(), L.Dense(5, activation="softmax")
+    return _case(_chain((2_000 if small else 30_000, 12), *layers, *head), 16 if small else 128)
+
+
+@_group("held out")
+def tabular_gates(small: bool) -> Case:
+    width = 128 if small else 2_048
+    inputs = keras.Input((512,))
+    x = L.Dense(width)(inputs)
+    for _ in range(5):
+        gate = L.Dense(width, activation="sigmoid")(x)
+        x = x + gate * L.Dropout(0.1)(L.Dense(width, activation="selu")(L.BatchNormalization()(x)))
+    return _case(keras.Model(inputs, L.Dense(1)(x)), 2_048 if small else 16_384, "mse", "nadam")

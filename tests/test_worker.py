@@ -39,3 +39,8 @@ def test_a_worker_ends_when_its_parent_is_killed(tmp_path):
         parent.kill()
     _, alive = psutil.wait_procs(workers, timeout=60)
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
+
+
+def test_a_worker_that_hangs_is_ended():
+    with pytest.raises(WorkerError, match="no answer in 1 s"):
+        run_in_worker("time:sleep", 600, seconds=1)

@@ -1,6 +1,7 @@
 """The bytes that an allocator takes beyond those asked of it."""
 
 import bisect
+from collections.abc import Iterable
 
 from shrink.estimator.trace import Buffer, Trace
 
@@ -53,6 +54,15 @@ def pad_as_bfc(trace: Trace) -> None:
             address = start_before[address]
             size += take(address)
         give(address, size)
+
+
+def resident_padding(sizes: Iterable[int]) -> int:
+    """What the variables of a step take beyond their bytes.
+
+    An initializer's temporaries leave a hole of twice its weight, of which a bias takes the start.
+    The next variable of that size is then given all the rest.
+    """
+    return max((size for size in sizes if size < _BFC_LARGEST_WASTE), default=0)
 
 
 def heap_gaps(trace: Trace) -> int:

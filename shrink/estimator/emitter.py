@@ -9,6 +9,8 @@ from shrink.estimator.kernels import Kernel, Kind
 from shrink.estimator.program import Node, Program, Shape, Value
 
 _SHORT_REDUCTION = 16  # below this many terms, XLA sums in a plain loop
+# Each reader would branch on its index, so XLA seldom gives these to more than one.
+_CONCATENATIONS = ("ConcatV2", "Pack")
 
 
 @dataclass
@@ -74,7 +76,7 @@ class Emitter:
         return kernel.outputs[0]
 
     def move(self, inputs: list[Value], like: Value, *, part: bool = False) -> Value:
-        kernel = self.emit(Kind.LOOP, inputs, [like])
+        kernel = self.emit(Kind.LOOP, inputs, [like], costly=self.node.type in _CONCATENATIONS)
         if part or self.node.type in kinds.SLICES:
             kernel.reads[inputs[0]] = like.bytes
             if len(like.shape) > 2 and inputs[0] not in self.producers:

@@ -94,6 +94,7 @@ class _Graph:
 
     def __init__(self, program: Program, profile: Profile) -> None:
         self.program, self.threads, self.onednn = program, profile.threads, profile.onednn
+        self.on_gpu = profile.device == "gpu"
         self.nodes = nodes = _flatten(program, profile, [], 1)
         if any(node.backward for node in nodes):
             forward = [node for node in nodes if not node.backward]
@@ -133,8 +134,18 @@ class _Run:
             self.held[value] = Buffer(value.bytes, value, holders=holders)
             trace.arguments.append(self.held[value])
         trace.buffers += trace.arguments
-        self._schedule()
+        if graph.on_gpu:
+            self._run_in_turn()
+        else:
+            self._schedule()
         trace.results = [self.held.get(value) for value in graph.program.results]
+
+    def _run_in_turn(self) -> None:
+        """A GPU's kernels only have to be queued, so one thread takes them, oldest first."""
+        ready = deque(node for node in self.graph.nodes if not self.waits[node])
+        while ready:
+            node = ready.popleft()
+            ready += self._finish(node, self._start(node))
 
     def _schedule(self) -> None:
         """A thread goes on with the newest node that it woke, or else steals another's oldest."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
+from shrink.estimator.allocators import resident_padding
 from shrink.estimator.compiler import compile_program
 from shrink.estimator.executor import execute
 from shrink.estimator.profiles import Profile
@@ -88,6 +89,9 @@ def simulate(
     weight_shapes = {value.shape for value in program.arguments if value.is_handle}
     layer_of = _LayerNames(program, layers)
     trace = _run(program, profile)
+    if profile.device == "gpu":
+        state = (value.bytes for value, part in resident.items() if part == "optimizer")
+        trace.gaps += resident_padding(state)
 
     totals = trace.totals()
     peak = max(range(len(totals)), key=totals.__getitem__)

@@ -11,7 +11,7 @@ from keras import layers
 
 from shrink.runtime import internals
 from shrink.runtime.graph import Node
-from shrink.runtime.grid import Piece
+from shrink.runtime.grid import Piece, indices
 from shrink.runtime.piecewise import Piecewise
 from shrink.runtime.plan import Block
 from shrink.runtime.recompute import recompute
@@ -159,7 +159,7 @@ def _attention(
         allowed = [_swap_heads(mask) for mask in parts[3:]]
         if use_causal_mask:
             positions = piece.positions(parts[0], 1, queries)[..., 0]
-            allowed.append(positions >= tf.range(size_of(parts[1], 1)))
+            allowed.append(positions >= indices(size_of(parts[1], 1)))
         if any(mask.shape.rank == 4 for mask in allowed):
             allowed = [mask if mask.shape.rank == 4 else mask[:, None] for mask in allowed]
         mask = None

@@ -47,7 +47,7 @@ class Piece:
         for axis, extent in placement.items():
             division = self.divisions[axis]
             if division.overlaps(extent):
-                first, last = division.owned(self.index(axis), extent)
+                first, last = map(_index, division.owned(self.index(axis), extent))
                 positions = self.positions(part, axis, placement)
                 inside = (positions >= first) & (positions < last)
                 mask = inside if mask is None else mask & inside
@@ -56,7 +56,8 @@ class Piece:
     def positions(self, part: tf.Tensor, axis: int, placement: Placement) -> tf.Tensor:
         """Where `part` lies in the whole along `axis`, shaped to broadcast to it."""
         shape = [-1 if other == axis else 1 for other in range(part.shape.rank)]
-        return tf.reshape(tf.range(size_of(part, axis)), shape) + self.start(axis, placement)
+        start = _index(self.start(axis, placement))
+        return tf.reshape(indices(size_of(part, axis)), shape) + start
 
     def keep_owned(self, part: tf.Tensor, placement: Placement, other: Any = None) -> tf.Tensor:
         mask = self.owned(part, placement)
@@ -70,6 +71,15 @@ class Piece:
         present = self.take(whole, placement)
         total = present | part if part.dtype == tf.bool else present + part
         return put(whole, total, starts) if starts else total
+
+
+def indices(count: Size) -> tf.Tensor:
+    return tf.range(_index(count))
+
+
+def _index(value: Size) -> tf.Tensor:
+    """Without XLA, TensorFlow computes with int32 on the host, and would copy each mask over."""
+    return tf.cast(value, tf.int32 if internals.tracing_for_xla() else tf.int64)
 
 
 def window(whole: tf.Tensor, starts: Sequence[Size], sizes: Sequence[Size]) -> tf.Tensor:

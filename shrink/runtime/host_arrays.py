@@ -136,7 +136,7 @@ class HostArrays:
         return dataset.apply(known_length).with_options(options)
 
     def _indices(self, size: int, shuffle: bool | str, seed: int) -> Iterator[Indices]:
-        random = np.random.default_rng(seed)
+        random = np.random.default_rng(abs(seed))
         order = np.arange(self.rows.start, self.rows.stop)
         if shuffle and shuffle != "batch":
             random.shuffle(order)

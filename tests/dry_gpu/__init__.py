@@ -49,6 +49,22 @@ def counters():
     return Counters(*array.in_dll(ctypes.CDLL("libcuda.so.1"), "dry_counters"))
 
 
+def keep_loops_on_the_host():
+    """Without XLA, `maximum_iterations` moves a loop's condition to the card, which computes none.
+
+    Keras's recurrent layers use it.
+    """
+    import tensorflow as tf
+
+    loop = tf.while_loop
+
+    def on_the_host(*args, **options):
+        is_compiled = tf.__internal__.get_enclosing_xla_context() is not None
+        return loop(*args, **options | ({} if is_compiled else {"maximum_iterations": None}))
+
+    tf.while_loop = on_the_host
+
+
 def environment(mib=15095, capability=75, taken_mib=0, count=1):
     """The variables that give a new process the card. By default it is a T4."""
     home, compiler = _build(), _SITE / "nvidia" / "cuda_nvcc"

@@ -1,6 +1,7 @@
 """Each pass through `rewrite` and `fit`. This runs in a worker, on a dry GPU."""
 
 import gc
+import tempfile
 import warnings
 from dataclasses import dataclass
 
@@ -92,11 +93,14 @@ def measure(name, xla):
     y = x if name == "chunk" else np.ones((rows, 4), "float32")
     options = {"batch_size": rows, "reserve": 0}
     budget = int(share * shrink.estimate(model, **options).peak_bytes)
-    model = shrink.rewrite(
-        model, budget, **options, passes=name, fresh_weights=True, validate=False, verbose=False
-    )
+    options |= {"passes": name, "fresh_weights": True, "validate": False, "verbose": False}
+    with tempfile.TemporaryDirectory() as folder:  # the layers that a pass replaces stay alive
+        shrink.rewrite(model, budget, **options).save(f"{folder}/model.keras")
+        del model
+        gc.collect()
+        model = shrink.load(f"{folder}/model.keras")
     report = shrink.report(model).to_dict()
-    assert report["xla"] is model.jit_compile is xla
+    assert report["xla"] == model.jit_compile == xla, (report["xla"], model.jit_compile)
     gc.collect()
     context.enable_graph_collection()
     model.fit(x, y, rows, verbose=0)

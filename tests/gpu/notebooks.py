@@ -1,0 +1,82 @@
+"""What a user does in a process that holds the card. These run in workers, on a dry GPU."""
+
+import gc
+import warnings
+
+import keras
+import numpy as np
+import tensorflow as tf
+from keras import layers
+
+import shrink
+from shrink.pipeline import bench
+from shrink.validate import reduce
+
+SIDE = 256
+reduce._COMFORTABLE_BYTES = 2e8  # so that the comparison on the CPU is quick
+
+
+def known(xla=True):
+    """A model whose weights are all 7. Small copies are real on the dry GPU."""
+    stack = [layers.Conv2D(32, 3, padding="same", activation="relu") for _ in range(4)]
+    stack += [layers.GlobalAveragePooling2D(), layers.Dense(1)]
+    model = keras.Sequential([keras.Input((SIDE, SIDE, 1)), *stack])
+    model.compile("adam", "mse", jit_compile=xla)
+    model.optimizer.build(model.trainable_variables)
+    for variable in (*model.weights, *model.optimizer.variables[2:]):
+        variable.assign(np.full(variable.shape, 7, "float32"))
+    return model
+
+
+def is_known(model):
+    return all((v.numpy() == 7).all() for v in (*model.weights, *model.optimizer.variables[2:]))
+
+
+def batch(rows):
+    return np.zeros((rows, SIDE, SIDE, 1), "float32"), np.zeros((rows, 1), "float32")
+
+
+def outcome(model, *budget, **options):
+    try:
+        small = shrink.rewrite(model, *budget, **options, allow="exact", verbose=False)
+    except shrink.InputError as error:
+        return str(error)
+    return shrink.report(small).to_dict() | {"known": is_known(small) and is_known(model)}
+
+
+def after_running_out(xla):
+    """`rewrite` with no budget: on the model that failed, twice, and on one that is built anew."""
+    model = known(xla)
+    with tf.device("GPU:0"):
+        beside = tf.zeros((2**24,))  # outweighs the weights, so that counting bytes shows nothing
+    try:
+        model.train_on_batch(*batch(128))
+    except tf.errors.ResourceExhaustedError:
+        found = [outcome(model, batch_size=128)]
+    again = known(xla)
+    found.append(outcome(model, batch_size=128) if xla else None)
+    del model, beside
+    gc.collect()  # freeing a freed variable would abort
+    return [*found, outcome(again, batch_size=128) if xla else None]
+
+
+def with_a_hopeful_estimate():
+    """The first plan runs out of memory under XLA, in a trial on the user's own variables."""
+    honest, model = bench.Bench.demand, known()
+    bench.Bench.demand = lambda self, found: int(0.45 * honest(self, found))
+    model.train_on_batch(*batch(1))
+    for variable in (*model.weights, *model.optimizer.variables[2:]):
+        variable.assign(np.full(variable.shape, 7, "float32"))
+    found = outcome(model, batch_size=128, passes="microbatch")
+    del model
+    gc.collect()
+    return found
+
+
+def on_two_cards():
+    strategy = tf.distribute.MirroredStrategy(cross_device_ops=tf.distribute.ReductionToOneDevice())
+    with strategy.scope(), warnings.catch_warnings(action="error", category=shrink.ShrinkWarning):
+        small = shrink.rewrite(known("auto"), batch_size=256, allow="exact", validate=False)
+        small.fit(*batch(256), batch_size=256, verbose=0)
+    peaks = [tf.config.experimental.get_memory_info(f"GPU:{n}")["peak"] for n in range(2)]
+    return shrink.report(small).to_dict(), peaks

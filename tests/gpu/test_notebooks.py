@@ -1,0 +1,43 @@
+"""`shrink.rewrite` in a process that holds a dry GPU."""
+
+import pytest
+
+from shrink.worker import run_in_worker
+from tests import dry_gpu
+
+POOL = (4096 - 102 - 1536) * 2**20  # less the context, and what TensorFlow leaves to CUDA
+
+
+def in_notebook(function, *arguments, count=1, **more):
+    environment = dry_gpu.environment(4096, 86, count=count) | more
+    return run_in_worker(f"tests.gpu.notebooks:{function}", *arguments, environment=environment)
+
+
+def assert_trained_on_the_card(report):
+    assert report["known"] and report["passes"] and report["validation"]["device"] == "gpu"
+    assert 0.4 * POOL < report["validation"]["measured_peak_bytes"] <= POOL
+
+
+def test_weights_that_xla_has_freed_are_refused_and_a_new_model_is_not():
+    first, second, rebuilt = in_notebook("after_running_out", True)
+    assert "weights are gone" in first and second == first
+    assert_trained_on_the_card(rebuilt)
+
+
+def test_without_xla_the_weights_survive_and_the_budget_is_the_whole_pool():
+    # As on Colab, where the allocator keeps all that the failed step made it claim.
+    report, *_ = in_notebook("after_running_out", False, TF_FORCE_GPU_ALLOW_GROWTH="true")
+    assert_trained_on_the_card(report)
+    assert report["budget_bytes"] == pytest.approx(2**32, rel=0.01) and not report["xla"]
+
+
+def test_a_trial_that_runs_out_of_memory_leads_to_a_tighter_plan_with_the_true_weights():
+    report = in_notebook("with_a_hopeful_estimate")
+    assert "ran out of memory" in " ".join(report["notes"])
+    assert_trained_on_the_card(report)
+
+
+def test_each_of_two_mirrored_cards_stays_within_the_plan():
+    report, peaks = in_notebook("on_two_cards", count=2)
+    assert report["passes"] and (report["replicas"], report["xla"]) == (2, False)
+    assert all(0.5 < peak / report["after"]["peak_bytes"] < 1.07 for peak in peaks)
