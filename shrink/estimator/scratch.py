@@ -79,7 +79,7 @@ def _proportional(node: Node, profile: Profile) -> int:
     if node.type in kinds.REDUCTIONS and len(node.inputs) == 2:
         return node.inputs[0].bytes if _needs_shuffle(node) else 0
     if profile.device == "gpu":
-        return _cudnn(node)
+        return _on_a_gpu(node)
     if _by_onednn(node, profile):  # a byte for each maximum
         is_pool = node.type in kinds.MAX_POOL_GRADIENTS
         return node.inputs[2].size if is_pool else 0
@@ -100,7 +100,11 @@ def _needs_shuffle(node: Node) -> bool:
     return len(list(runs)) > 3
 
 
-def _cudnn(node: Node) -> int:
+def _on_a_gpu(node: Node) -> int:
+    if node.type in ("Softmax", "LogSoftmax"):  # the maxima and the sums, each at the full size
+        return node.outputs[0].bytes + node.outputs[0].size * max(node.outputs[0].itemsize, 4)
+    if node.type in ("AvgPoolGrad", "AvgPool3DGrad"):  # cuDNN asks for an input and an output
+        return node.outputs[0].bytes + node.inputs[1].bytes
     if node.type in kinds.CONVOLUTIONS and not node.type.startswith("Depthwise"):
         # Each operand and the result may pass through a copy in cuDNN's layout.
         return sum(value.bytes for value in convolution_parts(node))

@@ -77,6 +77,11 @@ def on_two_cards():
     strategy = tf.distribute.MirroredStrategy(cross_device_ops=tf.distribute.ReductionToOneDevice())
     with strategy.scope(), warnings.catch_warnings(action="error", category=shrink.ShrinkWarning):
         small = shrink.rewrite(known("auto"), batch_size=256, allow="exact", validate=False)
-        small.fit(*batch(256), batch_size=256, verbose=0)
+        small.optimizer.build(small.trainable_variables)
+        # `fit` would ask the cards whether any data is left, and they compute nothing.
+        halves = strategy.experimental_distribute_values_from_function(
+            lambda _: tuple(map(tf.constant, batch(128)))
+        )
+    tf.function(lambda data: strategy.run(small.train_step, (data,)))(halves)
     peaks = [tf.config.experimental.get_memory_info(f"GPU:{n}")["peak"] for n in range(2)]
     return shrink.report(small).to_dict(), peaks

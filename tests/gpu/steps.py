@@ -83,22 +83,26 @@ def in_use(key):
     return tf.config.experimental.get_memory_info("GPU:0")[key]
 
 
-def measure(name, xla):
-    gc.collect()
-    (make, rows, share), others = CASES[name], in_use("current")
+def rewritten(name, xla):
+    make, rows, share = CASES[name]
     model = make() if name == "chunk" else keras.Sequential(make())
     loss = "sparse_categorical_crossentropy" if name == "chunk" else "mse"
     model.compile("adam", loss, jit_compile=xla)
-    x = np.ones((rows, *model.input_shape[1:]), model.inputs[0].dtype)
-    y = x if name == "chunk" else np.ones((rows, 4), "float32")
     options = {"batch_size": rows, "reserve": 0}
     budget = int(share * shrink.estimate(model, **options).peak_bytes)
     options |= {"passes": name, "fresh_weights": True, "validate": False, "verbose": False}
-    with tempfile.TemporaryDirectory() as folder:  # the layers that a pass replaces stay alive
-        shrink.rewrite(model, budget, **options).save(f"{folder}/model.keras")
-        del model
-        gc.collect()
+    return shrink.rewrite(model, budget, **options)
+
+
+def measure(name, xla):
+    gc.collect()
+    others, rows = in_use("current"), CASES[name][1]
+    with tempfile.TemporaryDirectory() as folder:
+        with tf.device("CPU:0"):  # where the passes that look at values find real ones
+            rewritten(name, xla).save(f"{folder}/model.keras")
         model = shrink.load(f"{folder}/model.keras")
+    x = np.ones((rows, *model.input_shape[1:]), model.inputs[0].dtype)
+    y = x if name == "chunk" else np.ones((rows, 4), "float32")
     report = shrink.report(model).to_dict()
     assert report["xla"] == model.jit_compile == xla, (report["xla"], model.jit_compile)
     gc.collect()
@@ -113,7 +117,7 @@ def measure(name, xla):
     moved, peak = dry_gpu.counters() - before, in_use("peak") - others
     parts = [[node for part in each.partition_graphs for node in part.node] for each in traced]
     step = [node for nodes in parts if any("GPU" in n.device for n in nodes) for node in nodes]
-    assert step
+    assert step or xla  # which compiles the whole step for the card, or fails
     hosted = {node.op for node in step if "CPU" in node.device and node.op[0] != "_"} - _PLUMBING
     passes = [each["name"] for each in report["passes"]]
     return Step(passes, report["after"]["peak_bytes"], peak, x.nbytes + y.nbytes, moved, hosted)
