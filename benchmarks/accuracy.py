@@ -1,7 +1,7 @@
 """Hold the estimator against measurements, and check that plans said to fit do.
 
     python benchmarks/accuracy.py --device cpu    # small sizes, really trained under hard caps
-    python benchmarks/accuracy.py --device dry    # full sizes, by `fit` on a dry GPU of that budget
+    python benchmarks/accuracy.py --device dry    # full sizes, by `fit` on a dry GPU
 
 Each workload is measured as it is, and then rewritten without validation for budgets that leave it
 shares of that peak, the reserve aside. Prints Markdown. Exits 1 if a plan fails within its budget.
@@ -15,6 +15,7 @@ from pathlib import Path
 from measure import Facts, Job, Measurements
 
 SHARES = {"cpu": (0.7, 0.4), "dry": (0.4,)}
+_SMALLEST_CARD = 4e9  # of the dry GPU's generation
 _NO_PLAN = "no plan fits"
 
 
@@ -73,7 +74,8 @@ def main() -> int:
         original = measured(Job(name, estimate=True, **where))
         peaks = [share * original["peak_bytes"] for share in shares if "peak_bytes" in original]
         budgets = [budget_leaving(peak, args.device) for peak in peaks]
-        rewritten = [measured(Job(name, budget=budget, **where)) for budget in budgets]
+        least = _SMALLEST_CARD if args.device == "dry" else 0
+        rewritten = [measured(Job(name, budget=b, cap=max(b, least), **where)) for b in budgets]
         cells = name, GROUPS[name], cell(original), *map(cell, rewritten)
         print("|", " | ".join(cells), "|", flush=True)
         group = "held out" if GROUPS[name] == "held out" else "used in tuning"

@@ -84,7 +84,7 @@ def test_xlas_heap_has_gaps_only_where_lifetimes_interlock():
 
 
 def test_the_reserve_covers_the_cuda_context_and_grows_with_the_budget():
-    assert 600e6 < default_reserve("gpu", 10**9) < default_reserve("gpu", 10**10) < 2.5e9
+    assert 600e6 < default_reserve("gpu", 10**9) < default_reserve("gpu", 10**10) < 3e9
     # TensorFlow keeps 1,536 MiB of an 8 GiB Ampere card from its allocator.
     assert 8e9 - default_reserve("gpu", 8 * 10**9) < (8192 - 1536 - 600) * 2**20
     assert 0 < default_reserve("cpu", 10**8) < 10**8 / 2

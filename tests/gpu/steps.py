@@ -15,7 +15,7 @@ import shrink
 from tests import dry_gpu
 
 _PLUMBING = {"Const", "Identity", "NoOp", "Enter", "Exit", "Merge", "Switch", "NextIteration"}
-_PLUMBING |= {"LoopCond", "ControlTrigger"}
+_PLUMBING |= {"LoopCond", "ControlTrigger", "IteratorGetNextAsOptional"}
 
 
 def convolutions(count, *more):

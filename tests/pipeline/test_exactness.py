@@ -73,7 +73,7 @@ def test_lean_update_serves_a_layer_that_is_called_several_times():
 
     (plain, model), kernel = twins(siamese), 8192 * 512 * 4
     options = {"batch_size": 4, "device": "gpu", "reserve": 0, "allow": "exact"}
-    small = shrink.rewrite(model, int(2.9 * kernel), **options)  # the kernel and its momentum
+    small = shrink.rewrite(model, int(3.5 * kernel), **options)  # it, its momentum, and padding
     x = list(np.random.default_rng(0).normal(size=(3, 4, 8192)).astype("float32"))
     assert passes_of(small) == ["lean-update"]
     assert_same_training(plain, small, (x, np.ones((4, 1), "float32")))
