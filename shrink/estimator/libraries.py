@@ -11,6 +11,8 @@ from shrink.estimator.program import Node, Value
 
 _CUBLAS_WORKSPACE = 4 * 2**20
 _TENSOR_CORE_CHANNELS = 8
+_TILE, _TILES_TO_FILL = (64, 128), 64  # for a mid-range card
+_LEAST_SPLIT_SUM, _SPLIT_MULTIPLE = 1536, 16
 
 
 def convolution(emitter: Emitter, node: Node) -> Value:
@@ -51,9 +53,22 @@ def matmul(emitter: Emitter, node: Node, inputs: list[Value]) -> Value:
     if node.type == "Einsum" and len(inputs) == 2:
         orders, reordered = einsum_layouts(node)
         inputs = [emitter.copy(v, o) if o else v for v, o in zip(inputs, orders, strict=True)]
+    if node.type == "MatMul" and _pads_to_split(node):
+        inputs = [emitter.copy(value, ("split", node)) for value in inputs]
     facts = {"flops": node_flops(node), "scratch": _CUBLAS_WORKSPACE}
     (product,) = emitter.emit(Kind.OPAQUE, inputs, node.outputs, **facts).outputs
     return emitter.copy(product, "result") if reordered else product
+
+
+def _pads_to_split(product: Node) -> bool:
+    """From Ampere on, XLA splits a long sum where the result has too few tiles to fill the card.
+
+    It pads both operands for that, unless the sum's length divides evenly.
+    """
+    rows, columns = product.outputs[0].shape
+    length = product.inputs[0].size // (rows or 1)
+    tiles = math.ceil(rows / _TILE[0]) * math.ceil(columns / _TILE[1])
+    return tiles < _TILES_TO_FILL and length >= _LEAST_SPLIT_SUM and length % _SPLIT_MULTIPLE > 0
 
 
 def absorb(emitter: Emitter, node: Node, inputs: list[Value]) -> Value | None:

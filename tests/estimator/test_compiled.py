@@ -92,3 +92,10 @@ def test_a_loop_adds_products_to_its_accumulator_in_place():
         return tf.while_loop(lambda i, _: i < 8, add, (0, tf.zeros_like(x)), maximum_iterations=8)
 
     assert units(accumulate) == 2
+
+
+def test_a_thin_product_over_an_odd_length_copies_its_operands():
+    def thin(length):
+        return lambda x: tf.ones((64, length)) @ tf.reshape(x, (length, -1))
+
+    assert (units(thin(50_000)), units(thin(25_000))) == (1, 2)
