@@ -1,5 +1,6 @@
 """The graphics card: the one in sight or one by name, and how much of it TensorFlow gets."""
 
+import dataclasses
 import re
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -147,7 +148,7 @@ def resolve_budget(budget: Any, card: Card | None) -> int:
         return parse_size(budget)
     if card is None:
         raise InputError(
-            "The budget defaults to your NVIDIA card, and there is none in sight. Give a size, "
+            "The budget defaults to your NVIDIA card, and there is none to plan for. Give a size, "
             'such as --budget 8GB, or a name, such as --card "RTX 3060".'
         )
     if card.is_full:
@@ -181,13 +182,19 @@ def pool_for(budget: int, card: Card | None) -> int:
 
 
 def alerts(budget: int, card: Card | None) -> list[str]:
-    """What the user must know if the card in sight does not have the budget to give."""
-    if card is None or card.pool_bytes is None:
+    """What the user must know if the card does not have the budget to give."""
+    if card is None:
         return []
     if not card.holds(budget):
         return [f"The budget is larger than this {card.name}, so the plan is for another card."]
     if not card.is_busy:
-        return []
+        usual = pool_for(budget, dataclasses.replace(card, pool_bytes=None))
+        if card.pool_bytes is None or card.pool_bytes > (1 - _BUSY_SHARE) * usual:
+            return []
+        return [
+            f"TensorFlow got only {format_size(card.pool_bytes)} of this {card.name}, for other "
+            "processes or a memory_limit, so the plan is for that."
+        ]
     fits = budget <= card.total_bytes - card.taken_bytes
     outcome = "so the plan is for the rest" if fits else "and the plan needs some of that"
     return [f"The card is busy: {card.why_busy()}, {outcome}."]

@@ -12,6 +12,7 @@ import math
 from collections.abc import Iterable, Iterator
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from shrink import card
@@ -29,18 +30,28 @@ _SAFE_SHARE = 8  # a request for this part of the free memory finds a hole. One 
 _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
-# Each freed variable with its address, by the id of its handle.
-_lost: dict[int, tuple[tf.Tensor, int]] = {}
+# Each freed variable with its address, by its id. Its memory may be in use again by now.
+_lost: dict[int, tuple[tf.Variable | None, int]] = {}
 
 
 def check_weights(model: keras.Model, *, refuse: bool = True) -> None:
     """Call it before anything else is allocated, which could take the freed memory."""
-    if _has_lost_variables(model) and refuse:
+    if not card.holds_gpu():
+        return
+    trained, sums = _updated_variables(model)
+    is_lost = any(_lost.get(id(v), (None, 0))[1] == _address(_memory_of(v)) for v in trained)
+    if not is_lost and _pin_if_freed(trained):
+        is_lost = True
+        _lost.update((id(v), (v, _address(_memory_of(v)))) for v in trained)
+    if _pin_if_freed(sums, surely=is_lost):  # all that a failed `evaluate` frees
+        for variable in sums:
+            variable.assign(np.zeros(variable.shape, variable.dtype.as_numpy_dtype))
+    if is_lost and refuse:
         raise InputError(
             "This model's weights are gone. A step ran out of memory under XLA, and TensorFlow "
-            "then frees the variables that the step would have updated. Build and compile the "
-            "model again, with every layer that it trains, or load it from its file or its last "
-            "checkpoint. Then give shrink that model. There is no need to restart."
+            "then frees the variables that the step would have updated. Build and compile a new "
+            "model, with every layer that it trains, and load your last checkpoint into it, or "
+            "load it from its file. Then give shrink that model. There is no need to restart."
         )
 
 
@@ -50,28 +61,31 @@ def guarded(model: keras.Model) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if is_out_of_memory(error):
-            _has_lost_variables(model)
+        if is_out_of_memory(error) and card.holds_gpu():
+            trained, sums = _updated_variables(model)
+            _pin_if_freed(trained)
+            _pin_if_freed(sums, surely=True)  # they are tiny
         raise
 
 
-def _has_lost_variables(model: keras.Model) -> bool:
-    if not card.holds_gpu():
-        return False
+def _updated_variables(model: keras.Model) -> tuple[list[tf.Variable], list[tf.Variable]]:
+    """What only a training step updates, and the metrics' sums."""
     layers = internals.all_layers(model)
-    updated = [v for layer in layers if layer.trainable for v in internals.own_variables(layer)]
-    updated = [v for v in updated if v.trainable or math.prod(v.shape) < _LARGEST_STATE]
-    updated += [v for layer in layers for o in optimizers_of(layer).values() for v in o.variables]
-    updated += [*model.metrics_variables, *filter(is_seed, model.variables)]
-    values = {id(v.handle): (v, _memory_of(v)) for v in _on_the_card(updated)}
-    spans = {key: (_address(t), _bytes(t)) for key, (_, t) in values.items()}
-    if any(key in _lost and _lost[key][1] == start for key, (start, _) in spans.items()):
-        return True
-    if not spans or not _any_is_free(sorted(set(spans.values()))):
+    trained = [v for layer in layers if layer.trainable for v in internals.own_variables(layer)]
+    trained = [v for v in trained if v.trainable or math.prod(v.shape) < _LARGEST_STATE]
+    trained += [v for layer in layers for o in optimizers_of(layer).values() for v in o.variables]
+    trained += filter(is_seed, model.variables)
+    return list(_on_the_card(trained)), list(_on_the_card(model.metrics_variables))
+
+
+def _pin_if_freed(variables: list[tf.Variable], *, surely: bool = False) -> bool:
+    """If one has been freed, keep all their present buffers from being freed, even at exit."""
+    values = list(map(_memory_of, variables))
+    spans = sorted({(_address(value), _bytes(value)) for value in values})
+    if not (surely or (spans and _any_is_free(spans))):
         return False
-    for key, (variable, value) in values.items():
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))  # never freed, not even at exit
-        _lost[key] = (variable.handle, spans[key][0])
+    for value in values:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return True
 
 

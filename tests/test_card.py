@@ -4,6 +4,7 @@ import pytest
 import shrink
 from shrink import card
 from shrink.errors import InputError
+from shrink.estimator.profiles import default_reserve
 from shrink.worker import run_in_worker
 from tests import dry_gpu
 from tests.test_cli import shrink_json
@@ -44,6 +45,13 @@ def test_a_budget_beyond_the_card_in_sight_is_for_another_one():
     here = card.Card("GTX 1650", 4096 * MIB, 7, 2900 * MIB)
     assert card.pool_for(4 * 2**30, here) <= 2900 * MIB < card.pool_for(8 * 10**9, here)
     assert not card.alerts(4 * 2**30, here) and "another card" in card.alerts(8 * 10**9, here)[0]
+
+
+def test_a_limited_pool_is_used_and_named_and_so_is_a_named_card_that_is_too_small():
+    limited, budget = card.Card("T4", 15095 * MIB, 7, 1024 * MIB), 16 * 10**9
+    assert 850 * MIB < budget - default_reserve("gpu", budget, limited) < 1024 * MIB
+    assert "memory_limit" in card.alerts(budget, limited)[0]
+    assert "another card" in card.alerts(budget, card.named("GTX 1650"))[0]
 
 
 @pytest.mark.skipif(card.has_gpu(), reason="needs a machine without a card")

@@ -64,9 +64,12 @@ def profile_for(device: str, *, jit_compile: bool) -> Profile:
 
 def default_reserve(device: str, budget: int, card: Card | None = None) -> int:
     """The bytes of `budget` to hold back. docs/estimator.md gives the reasons."""
-    cuda = budget - pool_for(budget, card) if device == "gpu" else 0
-    is_pretend_card = device == "cpu" and "TF_CPU_BFC_MEM_LIMIT_IN_MB" in os.environ
-    return int(cuda + (_PIECEMEAL_SHARE if is_pretend_card else _RESERVE_SHARE[device]) * budget)
+    if device == "gpu":
+        pool = pool_for(budget, card)
+        # A `memory_limit` can make the pool a small part of the budget.
+        return int(budget - pool + _RESERVE_SHARE[device] * min(budget, 2 * max(pool, 0)))
+    is_pretend_card = "TF_CPU_BFC_MEM_LIMIT_IN_MB" in os.environ
+    return int((_PIECEMEAL_SHARE if is_pretend_card else _RESERVE_SHARE[device]) * budget)
 
 
 def guarded_peak(device: str, peak: int, margin: int) -> int:

@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from shrink import donation
+from shrink.errors import ShrinkError, first_line
 from shrink.graph.workload import Workload
 from shrink.lossy import scoring
 from shrink.read.data import Data
@@ -71,7 +73,13 @@ class Snapshot:
 
     def restore(self) -> None:
         for variable, value in self._saved:
-            variable.assign(value)
+            try:
+                variable.assign(value)
+            except tf.errors.OpError as error:  # no caller may take this for a failed trial
+                raise ShrinkError(
+                    f"'{variable.path}' could not be put back after a trial: {first_line(error)} "
+                    "Do not train this model. Build or load it again."
+                ) from None
 
 
 @contextlib.contextmanager

@@ -38,6 +38,7 @@ from shrink.sizes import format_size
 from shrink.validate.checks import Failure, Validation, validate
 
 _MOST_ATTEMPTS = 8
+_SLACK = 0.06  # of what a plan may take: the most that other tensors may use without a warning
 _TIGHTER = 0.85  # what a plan may take after one has run out of memory, as a share of that one
 
 
@@ -76,7 +77,9 @@ class Run:
             if in_users_process
             else 0
         )
-        if held > allowance.spare_bytes + self._reserve / 4:
+        # Most of a GPU's reserve lies outside the pool.
+        slack = min(self._reserve / 4, _SLACK * self._limit)
+        if held > allowance.spare_bytes + slack:
             alerts.append(resident.how_to_free(held))
         report = on_one_device(lambda: self._report(built, validation, notes, alerts))
         amend_plan(model, allowance=allowance, report=json.dumps(report))

@@ -60,6 +60,16 @@ def after_running_out(xla):
     return [*found, outcome(again, batch_size=128) if xla else None]
 
 
+def after_evaluate_ran_out():
+    model = known()
+    try:
+        model.test_on_batch(*batch(256))
+    except tf.errors.ResourceExhaustedError:
+        found = outcome(model, batch_size=2, validate=False)
+    model.reset_metrics()  # would abort, since XLA has freed their sums
+    return found
+
+
 def with_a_hopeful_estimate():
     """The first plan runs out of memory under XLA, in a trial on the user's own variables."""
     honest, model = bench.Bench.demand, known()
@@ -68,6 +78,7 @@ def with_a_hopeful_estimate():
     for variable in (*model.weights, *model.optimizer.variables[2:]):
         variable.assign(np.full(variable.shape, 7, "float32"))
     found = outcome(model, batch_size=128, passes="microbatch")
+    shrink.strip(model)  # which would refuse freed weights
     del model
     gc.collect()
     return found

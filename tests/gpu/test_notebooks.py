@@ -41,3 +41,7 @@ def test_each_of_two_mirrored_cards_stays_within_the_plan():
     report, peaks = in_notebook("on_two_cards", count=2)
     assert report["passes"] and (report["replicas"], report["xla"]) == (2, False)
     assert all(0.5 < peak / report["after"]["peak_bytes"] < 1.07 for peak in peaks)
+
+
+def test_a_failed_evaluation_costs_no_weights():
+    assert in_notebook("after_evaluate_ran_out")["known"]
