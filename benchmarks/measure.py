@@ -231,6 +231,8 @@ def _train_dry(job: Job, folder: Path) -> Facts:
 
     from shrink import donation
     from shrink.errors import is_out_of_memory
+    from shrink.runtime.internals import all_layers
+    from shrink.runtime.stock import decline_cudnn
     from tests import dry_gpu
 
     dry_gpu.keep_loops_on_the_host()
@@ -238,6 +240,8 @@ def _train_dry(job: Job, folder: Path) -> Facts:
         data = tf.data.Dataset.from_tensors(_batch(folder))
     try:
         model = _open(job, folder)
+        if not job.budget:  # every workload declines cuDNN, and Keras's own file forgets that
+            decline_cudnn(model, [layer.name for layer in all_layers(model)])
         model.jit_compile = not job.no_xla
         with donation.guarded(model):
             model.fit(data, shuffle=False, verbose=0)

@@ -273,6 +273,7 @@ def with_policy(layer: keras.Layer, policy: str) -> keras.Layer | None:
         return None
     for ours, theirs in zip(internals.all_layers(twin), internals.all_layers(layer), strict=True):
         set_own_trainable(ours, theirs.trainable)
+    stock.decline_cudnn(twin, stock.without_cudnn(layer))
     for ours, theirs in zip(twin.variables, layer.variables, strict=True):
         internals.share_storage(ours, theirs)
         ours.trainable = theirs.trainable

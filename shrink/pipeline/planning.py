@@ -16,7 +16,7 @@ from shrink.options import Options
 from shrink.pipeline.account import obstacles
 from shrink.pipeline.bench import Bench
 from shrink.planner.ladder import Planner
-from shrink.runtime import internals
+from shrink.runtime import internals, stock
 from shrink.sizes import format_size
 
 T = TypeVar("T")
@@ -84,6 +84,7 @@ def undistributed(workload: Workload) -> Workload:
     classes = {type(layer).__name__: type(layer) for layer in internals.all_layers(workload.model)}
     with internals.deferred_weights(), keras.saving.custom_object_scope(classes):
         twin = keras.models.clone_model(workload.model, recursive=True)
+    stock.decline_cudnn(twin, stock.without_cudnn(workload.model))
     optimizer = internals.copy_optimizer_settings(workload.optimizer)
     own_step = workload.own_step and (twin.layers[-1] if workload.wraps_call else twin)
     return dataclasses.replace(workload, model=twin, optimizer=optimizer, own_step=own_step)

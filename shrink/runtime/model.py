@@ -1,5 +1,6 @@
 """The rewritten model: a copy of the user's, over the same layers, with a plan for running them."""
 
+import dataclasses
 import functools
 import itertools
 import json
@@ -18,7 +19,7 @@ from shrink.runtime.plan import Plan
 from shrink.runtime.runner import Runner
 from shrink.runtime.signature import inputs_from
 from shrink.runtime.snapshot import loops_in_turn
-from shrink.runtime.stock import is_users_attribute
+from shrink.runtime.stock import decline_cudnn, is_users_attribute, without_cudnn
 from shrink.runtime.traits import leaves
 
 _STEP_METHODS = ("train_step", "test_step", "compute_loss", "compute_metrics", "compile")
@@ -143,7 +144,7 @@ class Rewritten(HostFed):
         return twin
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "shrink": self._shrink.plan.to_config()}
+        return {**super().get_config(), "shrink": _stored_plan(self)}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> keras.Model:
@@ -159,6 +160,7 @@ class Rewritten(HostFed):
             model(inputs_from(plan.inputs))
         elif isinstance(model, keras.Sequential) and internals.functional(model) is None:
             model.build(config["layers"][0]["config"]["batch_shape"])
+        decline_cudnn(model, plan.without_cudnn)
         return _planned(model, plan)
 
 
@@ -261,6 +263,11 @@ def amend_plan(model: keras.Model, **changes: Any) -> None:
     model._shrink.amend(**changes)
 
 
+def _stored_plan(model: keras.Model) -> dict[str, Any]:
+    plan: Plan = model._shrink.plan
+    return dataclasses.replace(plan, without_cudnn=without_cudnn(model)).to_config()
+
+
 def _planned(model: keras.Model, plan: Plan) -> keras.Model:
     """Give `model` itself a plan. It must be nobody else's."""
     cls: Any = type(model)
@@ -282,7 +289,7 @@ def _rewritten_subclass(cls: Any) -> Any:
     def get_config(self: keras.Model) -> dict[str, Any]:
         stock = keras.saving.serialize_keras_object(self.unscheduled())
         named = {key: stock[key] for key in ("module", "class_name", "registered_name")}
-        return {**stock["config"], "shrink": self._shrink.plan.to_config(), "shrink_class": named}
+        return {**stock["config"], "shrink": _stored_plan(self), "shrink_class": named}
 
     def from_config(_: Any, config: dict[str, Any], *args: Any, **kwargs: Any) -> keras.Model:
         reader = RewrittenModel if "shrink" in config else cls

@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-# Format 1 lacks `Block.count`, `Allowance.whole_outputs`, `Plan.inputs` and `Int8Embedding.padded`,
-# and takes the defaults.
+# Format 1 lacks `Block.count`, `Allowance.whole_outputs`, `Plan.inputs`, `Plan.without_cudnn` and
+# `Int8Embedding.padded`, and takes the defaults.
 FORMAT = 2
 
 
@@ -65,6 +65,8 @@ class Plan:
     report: str | None = None  # JSON
     # For a model with a `call` of its own: its inputs' structure as JSON, each as "int32:20,5".
     inputs: str | None = None
+    # The layers with `use_cudnn=False`, which Keras does not save. It is filled in on saving.
+    without_cudnn: tuple[str, ...] = ()
 
     def to_config(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
@@ -81,6 +83,7 @@ class Plan:
         blocks = tuple(map(Block.from_config, fields["schedule"]["blocks"]))
         fields["schedule"] = Schedule(**{**fields["schedule"], "blocks": blocks})
         fields["order"] = tuple(fields["order"])
+        fields["without_cudnn"] = tuple(fields.get("without_cudnn", ()))
         if allowance := fields["allowance"]:
             shapes = tuple(map(tuple, allowance["input_shapes"]))
             fields["allowance"] = Allowance(**{**allowance, "input_shapes": shapes})

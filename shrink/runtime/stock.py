@@ -57,6 +57,18 @@ def _model_attributes() -> frozenset[str]:
     return frozenset([*vars(probe), *after_use])
 
 
+def without_cudnn(model: keras.Layer) -> tuple[str, ...]:
+    """The names of the layers that decline cuDNN. Their configs do not say so."""
+    parts = internals.all_layers(model)
+    return tuple(part.name for part in parts if getattr(part, "use_cudnn", None) is False)
+
+
+def decline_cudnn(model: keras.Layer, names: Sequence[str]) -> None:
+    for part in internals.all_layers(model):
+        if part.name in names and hasattr(part, "use_cudnn"):
+            part.use_cudnn, part.supports_jit = False, True
+
+
 def has_stock_activations(layer: Any) -> bool:
     known = [getattr(keras.activations, name, None) for name in _ACTIVATIONS.split()]
     used = (getattr(layer, name, None) for name in ("activation", "recurrent_activation"))

@@ -9,6 +9,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import shrink
+from shrink.runtime import internals
 from tests import pitfalls
 from tests.pitfalls import batch_for, passes_of, shrunk
 
@@ -250,3 +251,14 @@ def test_a_rebuilt_model_keeps_what_it_can_and_names_the_rest():
     assert (small.describe(), small.prepare(255)) == ("wide", 1) and not hasattr(small, "encoder")
     said = " ".join(str(warning.message) for warning in caught)
     assert "attribute 'encoder'" in said and "class Built" in said
+
+
+@pytest.mark.parametrize(("name", "share"), [("recompute", 2), ("float16", 0.8)])
+def test_a_layer_that_declines_cudnn_still_does_after_saving(name, share, tmp_path):
+    stack = [*pitfalls.hidden(6), layers.LSTM(32, use_cudnn=False), layers.Dense(1)]
+    small = shrunk(pitfalls.chain(*stack), share, passes=name, allow="approximate", validate=False)
+    small.save(tmp_path / "small.keras")
+    with internals.cudnn(True):
+        loaded = shrink.load(tmp_path / "small.keras")
+    (lstm,) = (layer for layer in loaded.layers if isinstance(layer, layers.LSTM))
+    assert lstm.use_cudnn is False and lstm.supports_jit
