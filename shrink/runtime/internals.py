@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import importlib
 import inspect
 import math
 import types
@@ -16,7 +17,7 @@ from keras.src import ops as private_ops
 from keras.src.applications import convnext, inception_resnet_v2
 from keras.src.backend.common import global_state
 from keras.src.backend.common.stateless_scope import get_stateless_scope
-from keras.src.backend.tensorflow import rnn, trainer
+from keras.src.backend.tensorflow import trainer
 from keras.src.layers import layer as keras_layer
 from keras.src.layers.rnn.conv_lstm import ConvLSTMCell as ConvLSTMCell
 from keras.src.losses.loss import unscale_loss_for_distribution
@@ -58,6 +59,8 @@ _SLOT_LISTS = {
 }
 # Smaller variables (counters, seeds, biases) cost nothing, and Keras reads some of them early.
 _DEFERRED_ELEMENTS = 4096
+# Keras 3.13 hides this module behind its function of the same name.
+rnn = importlib.import_module("keras.src.backend.tensorflow.rnn")
 _gpu_in_sight, _function_call = Patch(rnn, "_is_gpu_available"), Patch(Function, "__call__")
 
 
