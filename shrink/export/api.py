@@ -3,11 +3,14 @@
 import math
 import os
 from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import keras
 
-from shrink.errors import InputError
+from shrink import card
+from shrink.errors import ExportError, InputError
 from shrink.export import session
 from shrink.export.build import build, staging
 from shrink.export.infer import fit_inference
@@ -33,6 +36,7 @@ def export_onnx(
     precision: str | None = None,
     data: Any = None,
     input_shape: Any = None,
+    device: str = "auto",
     max_quality_loss: float = 0.01,
     custom_objects: CustomObjects = None,
     quantization_ranges: Mapping[str, tuple[float, float]] | None = None,
@@ -43,10 +47,19 @@ def export_onnx(
     `data` calibrates int8 and, if it has targets, scores it. `measure=False` leaves out the latency
     and the peak, but not the comparison with Keras. `precision` is float32 by default; without
     one, a model that was rewritten for inference is exported within its budget.
+
+    `device` is where the file will run. It decides the form of int8, and where to measure.
     """
+    if device not in ("auto", "cpu", "gpu"):
+        raise InputError(f"device must be one of auto, cpu, gpu, but is {device!r}.")
     custom_objects = read_custom_objects(custom_objects)
     planned = report_in(model)
     if precision is None and planned.get("mode") == "infer":
+        if device not in ("auto", planned["device"]):
+            raise InputError(
+                f"The model's budget was planned for the device {planned['device']!r}. To export "
+                f"it for {device!r}, rewrite it for that device, or give a precision."
+            )
         return fit_inference(
             model,
             path,
@@ -66,6 +79,7 @@ def export_onnx(
     if precision not in PRECISIONS:
         raise InputError(f"The precision must be one of {PRECISIONS}, but is {precision!r}.")
     check_quality_loss(max_quality_loss)
+    wanted = session.CUDA if card.resolve_device(device) == "gpu" else session.CPU
     with staging(path) as stage:
         source = source_of(model, input_shape, data, custom_objects)
         built = build(source, stage.folder)
@@ -81,7 +95,8 @@ def export_onnx(
                 lambda feeds: built.run(built.draft(built.network), feeds),
             )
             raced = {name: (rows, *array.shape[1:]) for name, array in built.reference.feed.items()}
-            result = Narrower(built, precision, judge, quantization_ranges).for_size(raced)
+            narrower = Narrower(built, precision, judge, quantization_ranges)
+            result = narrower.for_cuda() if wanted == session.CUDA else narrower.for_size(raced)
             notes += result.notes
         built.finish(result.network, stage.file)
         outputs = built.run_finished(stage.file, result.network)
@@ -94,7 +109,8 @@ def export_onnx(
         measured = None
         if measure:
             batch = (built.reference.feed, source.batch_shapes(rows))
-            measured = session.call("measure", stage.file, *batch, session.CUDA, options=options)
+            measured = _measure(stage.file, batch, wanted, options)
+            notes += measured.notes
         provider, size = measured.provider if measured else session.CPU, file_size(stage.file)
     return ExportReport(
         path=str(stage.target),
@@ -109,3 +125,19 @@ def export_onnx(
         quality=result.quality,
         notes=tuple(notes),
     )
+
+
+def _measure(
+    file: Path, batch: tuple[Any, Any], provider: str, options: session.Options
+) -> session.Measurement:
+    """After training, TensorFlow holds the card. That is no reason to lose a checked file."""
+    try:
+        measured: session.Measurement = session.call(
+            "measure", file, *batch, provider, options=options
+        )
+    except ExportError as error:
+        if provider == session.CPU:
+            raise
+        note = f"{session.cuda_failure(error)} The latency and the peak are the CPU's."
+        return replace(_measure(file, batch, session.CPU, options), notes=(note,))
+    return measured

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import psutil
 
+from shrink.errors import ExportError
 from shrink.export import loops, session
 from shrink.export.build import Built, Stage, build
 from shrink.export.judge import Judge
@@ -23,6 +24,7 @@ from shrink.sizes import format_size
 
 _TRIES = 6
 _DEFAULT_OPTIONS_FACTOR = 4  # the arena and the memory pattern take up to three times the peak
+_OVERSHOOT = 1.15  # assumed, where a session is stopped at its limit and so shows no peak
 _KINDS = {"table": "Gather", "matrix": "MatMul", "convolution": "Conv"}
 
 
@@ -44,6 +46,7 @@ class Attempt:
     source: Source
     stage: Stage
     budget: int
+    card_bytes: int | None  # the budget less the CUDA context, on a GPU
     max_quality_loss: float
     ranges: Mapping[str, Range] | None
     validate: bool
@@ -55,7 +58,8 @@ class Attempt:
             names = source.signature.output_names
             factored = replace(signature_of(target.workload.model), output_names=names)
             source = replace(source, signature=factored)
-        left, lean, external = room, target.workload.device == "gpu", False
+        on_host = target.workload.device == "cpu"
+        left, lean, external = room, not on_host, False
         for _ in range(_TRIES):
             if (schedule := target.within(left)) is None:
                 break
@@ -74,18 +78,23 @@ class Attempt:
             inline = target.peak(schedule, external=False) + 2 * unplanned
             external |= inline > room or result.network.weight_bytes > INLINE_LIMIT
             lean |= _DEFAULT_OPTIONS_FACTOR * inline > room
-            options = session.Options(lean, prepack=not external)
-            report = self._finished(built, target, schedule, result, options)
-            if report.peak_bytes is None or report.peak_bytes <= self.budget:
-                return Outcome(schedule, mapped if external else inline, result.layers, report)
-            reason = f"the session's measured peak is {format_size(report.peak_bytes)}."
+            options = session.Options(lean, prepack=not external, card_bytes=self.card_bytes)
+            try:
+                report = self._finished(built, target, schedule, result, options)
+            except session.OverLimit as error:
+                peak, reason = _OVERSHOOT * (self.card_bytes or self.budget), f"{error}."
+            else:
+                if report.peak_bytes is None or report.peak_bytes <= self.budget:
+                    return Outcome(schedule, mapped if external else inline, result.layers, report)
+                peak = report.peak_bytes
+                reason = f"the session's measured peak is {format_size(peak)}."
             if not lean:
                 lean = True
-            elif not external and 2 * result.network.weight_bytes > report.peak_bytes - room:
+            elif on_host and not external and 2 * result.network.weight_bytes > peak - room:
                 external = True
             else:
                 fixed = target.resident_bytes + unplanned
-                share = (room - fixed) / max(1, report.peak_bytes - fixed)
+                share = (room - fixed) / max(1, peak - fixed)
                 left = max(target.resident_bytes + share * schedule.peak_bytes, target.least_peak())
                 if left >= target.peak(schedule):
                     break
@@ -149,11 +158,14 @@ class Attempt:
             notes.append("This machine has too little free memory to measure the peak.")
         elif self.validate:
             batch = (built.reference.feed, built.source.batch_shapes(workload.batch_size))
-            measured = session.call("measure", file, *batch, wanted, options=options, insist=True)
-            if measured is None:
-                notes.append(
-                    "CUDA does not work here. The peak is an estimate; the CPU checked the outputs."
-                )
+            try:
+                measured = session.call("measure", file, *batch, wanted, options=options)
+                notes += measured.notes
+            except ExportError as error:
+                if wanted == session.CPU or isinstance(error, session.OverLimit):
+                    raise
+                checked = "The peak is an estimate; the CPU checked the outputs."
+                notes.append(f"{session.cuda_failure(error)} {checked}")
         if data_path(file).exists():
             notes.append(
                 f"The weights are in {data_path(self.stage.target).name}. Keep the two together."

@@ -114,7 +114,10 @@ def fit_inference(
         if source.whole:  # these two trace the Keras model from its own inputs
             skipped |= dict.fromkeys(("tile", "low-rank"), "the file starts after the text is read")
         choices = Choices(workload, PASSES.keys() - skipped.keys())
-        attempt = Attempt(source, stage, budget, max_quality_loss, quantization_ranges, validate)
+        card_bytes = budget - min(held_back, _GPU_CONTEXT_BYTES) if device == "gpu" else None
+        attempt = Attempt(
+            source, stage, budget, card_bytes, max_quality_loss, quantization_ranges, validate
+        )
         failures: dict[str, str] = {}
         for target in _gentlest_first(choices, room, max_slowdown):
             outcome = attempt.run(target, room)

@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import keras
 import numpy as np
@@ -89,6 +89,17 @@ class Narrower:
             note = f"On this CPU it is slower than float32: {after / before:.2f} times the latency."
             return Narrowed(result.network, result.layers, result.quality, (*result.notes, note))
         return result
+
+    def for_cuda(self) -> Narrowed:
+        """Narrow every weight. CUDA leaves integer products to the host, so none is used."""
+        fast = self.fast
+        if self.precision == "int8":
+            fast = [name for name in fast if self.sites[name].kind == "Gather"]
+        result = self._gated(self._forms(fast, otherwise="stored"), "stored")
+        if fast == self.fast:
+            return result
+        note = "For a GPU, only the weights are int8. With the device 'cpu', products may be too."
+        return replace(result, notes=(*result.notes, note))
 
     def for_memory(self, kinds: tuple[str, ...] | None = None) -> Narrowed:
         """Narrow only what stays narrow in a session."""

@@ -1,11 +1,10 @@
 """Runs and measures an ONNX file in onnxruntime, in a fresh process that loads no TensorFlow."""
 
-import contextlib
-import os
+import ctypes
 import statistics
-import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,8 @@ from typing import Any
 import numpy as np
 import psutil
 
-from shrink.errors import ExportError
+from shrink.errors import ExportError, first_line
+from shrink.sizes import format_size
 from shrink.worker import WorkerError, run_in_worker
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -22,6 +22,18 @@ Feed = Mapping[str, np.ndarray]
 
 _RUNS = 3  # the memory pattern is planned in the first run and claimed in the second
 _TIMING_SECONDS = 0.3
+# CUDA has kernels for these. They are on the host only where they work on shapes, at no cost.
+_SHAPE_ARITHMETIC = {
+    *("Add", "Sub", "Mul", "Div", "Min", "Max", "Cast", "Equal", "Where", "Range", "ReduceProd"),
+    *("Gather", "Slice", "Concat", "Split", "Squeeze", "Unsqueeze", "Reshape", "Expand"),
+    *("Shape", "Identity", "Transpose"),
+}
+_OVER_LIMIT = "is smaller than requested bytes"
+_NO_ROOM = ("Failed to allocate memory", "out of memory", "ALLOC_FAILED")
+
+
+class OverLimit(ExportError):
+    """A session needed more of the card than `Options.card_bytes`."""
 
 
 @dataclass(frozen=True)
@@ -30,17 +42,23 @@ class Options:
 
     lean: bool = False  # give memory back after each operator, at some cost in time
     prepack: bool = True  # keep a second, rearranged copy of each large matrix while loading
+    card_bytes: int | None = None  # the most that CUDA's arena may take
 
     def to_dict(self, provider: str = CPU) -> dict[str, Any]:
         """As onnxruntime names them."""
-        cuda = {"arena_extend_strategy": "kSameAsRequested", "cudnn_conv_algo_search": "HEURISTIC"}
-        cuda["cudnn_conv_use_max_workspace"] = "0"
+        cuda = {}
+        if self.lean:
+            cuda["arena_extend_strategy"] = "kSameAsRequested"
+            cuda["cudnn_conv_algo_search"] = "HEURISTIC"
+            cuda["cudnn_conv_use_max_workspace"] = "0"
+        if self.card_bytes is not None:
+            cuda["gpu_mem_limit"] = str(self.card_bytes)
         return {
             "enable_cpu_mem_arena": not self.lean,
             "enable_mem_pattern": not self.lean,
             "enable_mem_reuse": not self.lean,
             "config_entries": {} if self.prepack else {"session.disable_prepacking": "1"},
-            "provider_options": cuda if self.lean and provider == CUDA else {},
+            "provider_options": cuda if provider == CUDA else {},
             # Otherwise glibc keeps freed blocks of up to 32 MB.
             "environment": {"MALLOC_MMAP_THRESHOLD_": "65536"} if self.lean else {},
         }
@@ -51,6 +69,7 @@ class Measurement:
     provider: str
     latency_seconds: float  # the median run
     peak_bytes: int | None  # over loading and running, with the batch and its results
+    notes: tuple[str, ...] = ()
 
 
 def call(function: str, *args: Any, options: Options, **kwargs: Any) -> Any:
@@ -62,6 +81,10 @@ def call(function: str, *args: Any, options: Options, **kwargs: Any) -> Any:
     except WorkerError as error:
         cause = " It may have run out of memory." if error.died else ""
         raise ExportError(f"onnxruntime could not run the model: {error}{cause}") from error
+
+
+def cuda_failure(error: ExportError) -> str:
+    return f"CUDA could not run the file here: {str(error).rstrip('.')}."
 
 
 def open_session(path: Path, options: Options, provider: str = CPU, threads: int = 0) -> Any:
@@ -76,13 +99,15 @@ def open_session(path: Path, options: Options, provider: str = CPU, threads: int
     settings.enable_mem_reuse = chosen["enable_mem_reuse"]
     for key, value in chosen["config_entries"].items():
         settings.add_session_config_entry(key, value)
-    if provider == CUDA and CUDA in onnxruntime.get_available_providers() and _has_driver():
-        # The card may be full or the libraries missing. The caller asks which provider it got.
-        with contextlib.suppress(Exception):
-            onnxruntime.preload_dlls()  # finds the libraries that pip installed
-            providers = [(CUDA, chosen["provider_options"]), CPU]
-            return onnxruntime.InferenceSession(path, settings, providers)
-    return onnxruntime.InferenceSession(path, settings, [CPU])
+    if provider == CPU:
+        return onnxruntime.InferenceSession(path, settings, [CPU])
+    onnxruntime.preload_dlls()  # finds the libraries that pip installed
+    settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    providers = [(CUDA, chosen["provider_options"]), CPU]
+    session = onnxruntime.InferenceSession(path, settings, providers, enable_fallback=False)
+    if CUDA not in session.get_providers():
+        raise ExportError("onnxruntime could not load its CUDA libraries")
+    return session
 
 
 def predict(paths: Sequence[Path], feeds: Sequence[Feed], *, options: Options) -> list[Any]:
@@ -108,18 +133,47 @@ def measure(
     provider: str,
     *,
     options: Options,
-    insist: bool = False,
-) -> Measurement | None:
-    """Run `sample`, repeated up to `shapes`. With `insist`, only if `provider` works."""
+) -> Measurement:
+    """Run `sample`, repeated up to `shapes`. Where CUDA cannot, an `ExportError` says why."""
     import onnxruntime  # noqa: F401  (the library's own memory is not the model's)
 
-    if insist and provider == CUDA and not _has_driver():
-        return None
     baseline = psutil.Process().memory_info().rss
     feed = {name: fill(values, shapes[name]) for name, values in sample.items()}
-    session = open_session(path, options, provider)
-    if insist and session.get_providers()[0] != provider:
-        return None
+    if provider == CUDA:
+        return _measure_on_card(path, feed, options)
+    seconds = _latency(open_session(path, options), feed, options)
+    return Measurement(CPU, seconds, _host_peak() - baseline)
+
+
+def _measure_on_card(path: Path, feed: Feed, options: Options) -> Measurement:
+    free = _free_on_card()
+    try:
+        session = open_session(path, options, CUDA)
+        seconds = _latency(session, feed, options)
+    except Exception as error:
+        if options.card_bytes is not None and _OVER_LIMIT in str(error):
+            limit = format_size(options.card_bytes)
+            raise OverLimit(f"the session needs more than {limit} of the card") from error
+        if any(words in str(error) for words in _NO_ROOM):
+            raise ExportError(f"the card has only {format_size(free)} free") from error
+        raise ExportError(first_line(error)) from error
+    # The arena never shrinks, so what the session holds now is its peak.
+    peak, notes = free - _free_on_card(), []
+    if peak <= 0:
+        notes.append("Another process freed memory on the card, so the peak was not measured.")
+    if on_host := _left_to_the_host(session):
+        kinds = ", ".join(f"{count} {kind}" for kind, count in on_host.items())
+        notes.append(f"With CUDA, these operators still run on the CPU: {kinds}.")
+    return Measurement(CUDA, seconds, peak if peak > 0 else None, tuple(notes))
+
+
+def _left_to_the_host(session: Any) -> Counter[str]:
+    parts = (part for part in session.get_provider_graph_assignment_info() if part.ep_name == CPU)
+    kinds = (node.op_type for part in parts for node in part.get_nodes())
+    return Counter(kind for kind in kinds if kind not in _SHAPE_ARITHMETIC)
+
+
+def _latency(session: Any, feed: Feed, options: Options) -> float:
     seconds: list[float] = []
     while len(seconds) < _RUNS or sum(seconds[1:]) < _TIMING_SECONDS:
         start = time.perf_counter()
@@ -127,9 +181,7 @@ def measure(
         seconds.append(time.perf_counter() - start)
         if options.lean and seconds[0] > 10 * _TIMING_SECONDS:
             break  # nothing is kept from one run to the next
-    provider = session.get_providers()[0]
-    peak = _device_bytes() if provider == CUDA else _host_peak() - baseline
-    return Measurement(provider, statistics.median(seconds[1:] or seconds), peak)
+    return statistics.median(seconds[1:] or seconds)
 
 
 def race(
@@ -167,23 +219,21 @@ def _host_peak() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def _nvidia_smi(*arguments: str) -> list[str]:
+def _free_on_card() -> int:
+    """In the context that onnxruntime uses. Containers and WSL2 list no memory by process."""
+    none = ExportError("there is no NVIDIA card in sight")
     try:
-        command = ["nvidia-smi", *arguments]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return []
-    return done.stdout.splitlines()
-
-
-def _has_driver() -> bool:
-    return bool(_nvidia_smi("--list-gpus"))
-
-
-def _device_bytes() -> int | None:
-    """What this process holds on the card. The arena never shrinks, so that is its peak."""
-    rows = _nvidia_smi("--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits")
-    for pid, _, mebibytes in (row.partition(", ") for row in rows):
-        if pid == str(os.getpid()) and mebibytes.isdigit():
-            return int(mebibytes) * 2**20
-    return None  # a container sees the host's process numbers
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        raise none from None
+    device, context = ctypes.c_int(), ctypes.c_void_p()
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    if driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0):
+        raise none
+    if (
+        driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+        or driver.cuCtxSetCurrent(context)
+        or driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+    ):
+        raise ExportError("the card is too full or too busy for another process")
+    return free.value
