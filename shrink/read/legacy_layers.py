@@ -231,13 +231,12 @@ def _locally_connected(config: Config, shape: Any) -> Recipe:
     if config.get("implementation", 1) != 1 or config.get("data_format") == "channels_first":
         raise unknown("layer", "LocallyConnected (channels first, or implementation 2 or 3)")
     size, strides = (keras.tree.flatten(config[key]) for key in ("kernel_size", "strides"))
-    image = inputs = keras.Input(shape[1:], dtype=config.get("dtype"))
-    if len(size) == 1:
-        image, size, strides = keras.ops.expand_dims(image, 2), [*size, 1], [*strides, 1]
-    patches = keras.ops.image.extract_patches(
-        image, tuple(size), tuple(strides), data_format="channels_last"
-    )
-    patches = keras.ops.squeeze(patches, 2) if len(shape) == 3 else patches
+    patches = inputs = keras.Input(shape[1:], dtype=config.get("dtype"))
+    # Keras 3.13's `extract_patches` takes no strides. The last axis goes first, to vary fastest.
+    for axis, (width, stride) in reversed(list(enumerate(zip(size, strides, strict=True), 1))):
+        span = shape[axis] - width + 1
+        cuts = [(*[slice(None)] * axis, slice(at, at + span, stride)) for at in range(width)]
+        patches = keras.ops.concatenate([patches[cut] for cut in cuts], axis=-1)
     places = "hw"[: len(shape) - 2]
     dense = layers.EinsumDense(
         f"b{places}k,{places}kf->b{places}f",

@@ -124,8 +124,10 @@ def test_a_configuration_cannot_read_files_or_call_more_than_arithmetic(tmp_path
 
     stack = [keras.layers.IntegerLookup(vocabulary=[1]), keras.layers.Lambda(keras.ops.abs)]
     config = json.loads(keras.Sequential([keras.Input((1,)), *stack]).to_json())
-    assert open_model(as_json(tmp_path, config)).model.built
     lookup, call = (layer["config"] for layer in config["config"]["layers"][1:])
+    # As a recent Keras stores it. Keras 3.13 leaves out the module, and cannot open that itself.
+    call["function"] |= {"module": "keras.ops", "config": "abs", "registered_name": "abs"}
+    assert open_model(as_json(tmp_path, config)).model.built
     call["function"] |= {"module": "keras.utils", "config": "get_file"}
     refused(as_json(tmp_path, config), "not arithmetic")
     lookup["vocabulary"] = str(tmp_path / "words")
