@@ -39,7 +39,7 @@ bench-quality: .venv/.bench
 	$(call install,.venv,-c constraints.txt -e .)
 
 .venv/.dev: pyproject.toml constraints.txt
-	$(call install,.venv,-c constraints.txt -e '.[dev$(comma)tfmot]')
+	$(call install,.venv,-c constraints.txt -e '.[dev]')
 
 .venv/.bench: pyproject.toml constraints.txt
 	$(call install,.venv,-c constraints.txt -e '.[bench]')
@@ -50,5 +50,3 @@ bench-quality: .venv/.bench
 
 .venv-torch/.ready: pyproject.toml constraints.txt
 	$(call install,.venv-torch,-c constraints.txt $(call group,bench-torch))
-
-comma := ,

@@ -16,7 +16,8 @@ _USUAL_NAMES = ("build", "build_model", "create_model", "make_model", "get_model
 
 
 def is_keras2_model(value: Any) -> bool:
-    return "tf_keras" in sys.modules and isinstance(value, sys.modules["tf_keras"].Model)
+    keras2 = sys.modules.get("tf_keras")
+    return keras2 is not None and isinstance(value, keras2.Model)
 
 
 def run_builder(path: Path, function: str | None, reading: Reading) -> Any:

@@ -14,7 +14,6 @@ import numpy as np
 import tensorflow as tf
 import tf_keras
 
-from shrink.errors import InputError
 from shrink.read.verify import Reference, excerpt
 from shrink.runtime import internals
 
@@ -145,13 +144,7 @@ def _mirror(layer: keras.Layer, bridge: Any = None) -> Any:
 
 
 def _enter_tfmot(stack: contextlib.ExitStack) -> None:
-    try:
-        tfmot = importlib.import_module("tensorflow_model_optimization")
-    except ImportError:
-        raise InputError(
-            "The model holds wrappers from tensorflow-model-optimization. "
-            "Install it with `pip install tensorflow-model-optimization setuptools`."
-        ) from None
+    tfmot = importlib.import_module("tensorflow_model_optimization")
     stack.enter_context(tfmot.sparsity.keras.prune_scope())
     stack.enter_context(tfmot.clustering.keras.cluster_scope())
     stack.enter_context(tfmot.quantization.keras.quantize_scope())

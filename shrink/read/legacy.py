@@ -1,6 +1,7 @@
 """Converts a model from Keras 1, Keras 2 or any .h5 file, and checks the conversion."""
 
 import contextlib
+import importlib.util
 import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -46,6 +47,12 @@ def convert(stored: Stored, reading: Reading, *, check: bool) -> keras.Model:
     return _Conversion(stored, reading).run(check)
 
 
+def _tf_keras() -> str:
+    """The requirement for this TensorFlow. With any other release, pip would replace it."""
+    major, minor, *_ = tf.__version__.split(".")
+    return f'"tf-keras=={major}.{minor}.*"'
+
+
 class _Conversion:
     def __init__(self, stored: Stored, reading: Reading) -> None:
         self.stored, self.reading, self.origin = stored, reading, stored.origin
@@ -72,10 +79,19 @@ class _Conversion:
                     self._restore_state(part, loaded)
         internals.materialize(part.layer.variables)
         if self.origin.major < 3:
-            outcome = "not verified"
-            if check or reference:
+            converted = f"Converted from Keras {self.origin.major}"
+            if not check and not reference:
+                self.reading.note(f"{converted}; not verified.")
+            elif obstacle := self._why_unverifiable(weights, trials):
+                self.reading.note(f"{converted}; not verified, since {obstacle}.")
+            elif not importlib.util.find_spec("tf_keras"):
+                self.reading.warn(
+                    f"{converted}; not verified, since tf-keras is not installed. To have the "
+                    f"outputs compared with Keras 2's, run `pip install {_tf_keras()}`."
+                )
+            else:
                 outcome = self._verify(part.layer, weights, trials, reference)
-            self.reading.note(f"Converted from Keras {self.origin.major}; {outcome}.")
+                self.reading.note(f"{converted}; {outcome}.")
         return part.layer
 
     @contextlib.contextmanager
@@ -129,9 +145,14 @@ class _Conversion:
             part.layer, loaded.state, weights, loaded.sources, layout
         ):
             self._compile(part.layer)  # an optimizer that has not allocated its state
-            self.reading.note(legacy_training.STATE_DROPPED)
+            self.reading.warn(legacy_training.STATE_DROPPED)
 
     def _unwrap(self, weights: Path, trials: Trials) -> tuple[Part, verify.Reference]:
+        if not all(map(importlib.util.find_spec, ("tf_keras", "tensorflow_model_optimization"))):
+            raise InputError(
+                "The model holds wrappers from tensorflow-model-optimization. Install it with "
+                f"`pip install tensorflow-model-optimization setuptools {_tf_keras()}`."
+            )
         try:
             reference = self._run_original(weights, trials)
         except WorkerError as error:
@@ -144,8 +165,10 @@ class _Conversion:
             tree.add(list(path), StoredArray.of(array, "/".join(path)))
         load_tree(part, tree)
         self._compile(part.layer)
-        for note in self.wrapper_notes + [legacy_training.STATE_DROPPED] * part.layer.compiled:
+        for note in self.wrapper_notes:
             self.reading.note(note)
+        if part.layer.compiled:
+            self.reading.warn(legacy_training.STATE_DROPPED)
         return part, reference
 
     def _run_original(self, weights: Path, trials: Trials) -> verify.Reference:
@@ -163,14 +186,15 @@ class _Conversion:
         )
         return reference
 
+    def _why_unverifiable(self, weights: Path, trials: Trials) -> str | None:
+        saver = weight_files.locate(weights).origin or self.origin
+        if saver.major != 2 or saver.is_theano:
+            return "tf-keras cannot run it"
+        return None if trials else "shrink cannot make up inputs for it"
+
     def _verify(
         self, model: keras.Model, weights: Path, trials: Trials, reference: verify.Reference | None
     ) -> str:
-        saver = weight_files.locate(weights).origin or self.origin
-        if saver.major != 2 or saver.is_theano:
-            return "not verified, since tf-keras cannot run it"
-        if not trials:
-            return "not verified, since shrink cannot make up inputs for it"
         try:
             reference = reference or self._run_original(weights, trials)
             error = verify.compare(model, trials[reference.trial], reference)

@@ -73,7 +73,9 @@ def open_model(
     elif weights_path is not None and values:
         with _as_bad_input(weights_path):
             _load_weights(source, weights_path, reading)
-    return Opened(source, reading.notes, reading.custom_objects, reading.quantization_ranges)
+    return Opened(
+        source, reading.notes, reading.custom_objects, reading.quantization_ranges, reading.warnings
+    )
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ class Opened:
     custom_objects: dict[str, Any] = field(default_factory=dict)
     # A layer's name, and the range of its output that quantization-aware training learned.
     quantization_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)  # the notes that a user must not miss
 
 
 @dataclass
@@ -26,10 +27,15 @@ class Reading:
     values: bool = True
     notes: list[str] = field(default_factory=list)
     quantization_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
 
     def note(self, message: str) -> None:
         if message not in self.notes:
             self.notes.append(message)
+
+    def warn(self, message: str) -> None:
+        self.note(message)
+        self.warnings.append(message)
 
     def custom(self, name: Any) -> Any:
         """The user's or a registered object of this name, with or without its package."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
-from google.protobuf import empty_pb2, unknown_fields
+from google.protobuf import descriptor_pool, message_factory, unknown_fields
 
 from shrink.errors import InputError
 from shrink.read import containers, limits
@@ -13,11 +13,19 @@ from shrink.read.legacy_weights import StoredArray
 from shrink.read.weight_trees import Tree
 
 
+@functools.cache
+def _empty_message() -> Any:
+    """Not `empty_pb2`, which TensorFlow leaves unloaded: an install may have replaced it since."""
+    pool = descriptor_pool.DescriptorPool()
+    pool.AddSerializedFile(b"\x0a\x01f\x22\x07\x0a\x05Empty")  # a file "f" with `message Empty {}`
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Empty"))
+
+
 def _fields(message: bytes, *numbers: int) -> list[Any]:
     """The values at a path of field numbers in a protocol buffer, whose classes are private."""
     found: list[Any] = [message]
     for number in numbers:
-        parsed = [empty_pb2.Empty.FromString(value) for value in found]
+        parsed = [_empty_message().FromString(value) for value in found]
         fields = (field for one in parsed for field in unknown_fields.UnknownFieldSet(one))
         found = [field.data for field in fields if field.field_number == number]
     return found

@@ -258,7 +258,7 @@ np.savez(sys.argv[1] + "/expected.npz", x=x, y=model(x))
 
 
 @pytest.mark.skipif(
-    not importlib.util.find_spec("tensorflow_model_optimization"), reason="needs the tfmot extra"
+    not importlib.util.find_spec("tensorflow_model_optimization"), reason="needs the dev extra"
 )
 def test_pruned_clustered_and_quantization_aware_layers_answer_as_they_did(tmp_path):
     subprocess.run([sys.executable, "-c", WRAPPED, tmp_path], check=True)
