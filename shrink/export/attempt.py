@@ -161,11 +161,11 @@ class Attempt:
             try:
                 measured = session.call("measure", file, *batch, wanted, options=options)
                 notes += measured.notes
-            except ExportError as error:
-                if wanted == session.CPU or isinstance(error, session.OverLimit):
+            except ExportError as failure:
+                if wanted == session.CPU or isinstance(failure, session.OverLimit):
                     raise
                 checked = "The peak is an estimate; the CPU checked the outputs."
-                notes.append(f"{session.cuda_failure(error)} {checked}")
+                notes.append(f"{session.cuda_failure(failure)} {checked}")
         if data_path(file).exists():
             notes.append(
                 f"The weights are in {data_path(self.stage.target).name}. Keep the two together."

@@ -18,7 +18,6 @@ from shrink.estimator import kinds
 from shrink.estimator.costs import node_flops
 from shrink.estimator.program import Node, Program, Value
 from shrink.estimator.reader import read_function
-from shrink.export.trace import without_cudnn
 from shrink.graph.workload import Shape, Workload
 from shrink.runtime import internals
 from shrink.runtime.graph import Graph
@@ -90,7 +89,7 @@ def footprint(workload: Workload) -> Footprint:
     pairs = zip(model.inputs, shapes, strict=True)
     specs = [tf.TensorSpec((t.shape[0] or batch_size, *shape), t.dtype) for t, shape in pairs]
     try:
-        with without_cudnn(model):
+        with internals.cudnn(False, model):
             function = tf.function(run, autograph=False).get_concrete_function(specs)
     except InputError:
         raise

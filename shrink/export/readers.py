@@ -15,7 +15,7 @@ from keras import layers
 from shrink.errors import ExportError, InputError, first_line
 from shrink.export import lookup, text
 from shrink.export.signature import Port, Signature, unique
-from shrink.export.trace import overriding, without_cudnn
+from shrink.export.trace import overriding
 from shrink.runtime import internals
 
 # The operations that move strings about, and leave each as it is.
@@ -66,7 +66,7 @@ class Readers:
     def _observed(self, inputs: list[Any]) -> list[Any]:
         model, self._inputs, self.calls = self._signature.model, inputs, []
         calls = {layer: self._recording(layer) for layer in _candidates(model)}
-        with keras.StatelessScope(), without_cudnn(model), _calling(calls):
+        with keras.StatelessScope(), internals.cudnn(False, model), _calling(calls):
             return self._signature.call(inputs)
 
     def _recording(self, layer: keras.Layer) -> Callable[..., Any]:
@@ -165,7 +165,7 @@ def _results(
             return made[-1]
 
         calls = {layer: functools.partial(keeping, layer.call) for layer in readers}
-        with keras.StatelessScope(), without_cudnn(signature.model), _calling(calls):
+        with keras.StatelessScope(), internals.cudnn(False, signature.model), _calling(calls):
             signature.call(inputs)
         flat = keras.tree.flatten(made)
         return [tf.sparse.to_dense(t) if isinstance(t, tf.SparseTensor) else t for t in flat]

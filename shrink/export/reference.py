@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from shrink.errors import ExportError, first_line
 from shrink.export.signature import Signature, spatial_axes, with_free_axes
-from shrink.export.trace import without_cudnn
+from shrink.read.verify import full_precision, on_host
 from shrink.runtime import internals
 from shrink.sizes import format_size
 
@@ -130,10 +130,10 @@ def _crop(array: np.ndarray) -> np.ndarray:
 
 
 def _traced(signature: Signature, examples: Sequence[Any]) -> Any:
-    """One run, or several of a random model. On the CPU: a GPU rounds to TensorFloat."""
+    """One run, or several of a random model."""
 
     def run(inputs: list[Any]) -> list[list[Any]]:
-        with keras.StatelessScope(), tf.device(_device(signature.model)):
+        with keras.StatelessScope(), on_host(signature.model):
             first = signature.call(inputs)
             operations = tf.compat.v1.get_default_graph().get_operations()
             repeats = _DRAWS if any("Random" in op.type for op in operations) else 0
@@ -142,15 +142,8 @@ def _traced(signature: Signature, examples: Sequence[Any]) -> Any:
     specs = [
         tf.TensorSpec(e.shape, p.dtype) for e, p in zip(examples, signature.inputs, strict=True)
     ]
-    with without_cudnn(signature.model):
+    with internals.cudnn(False, signature.model):
         return tf.function(run, autograph=False).get_concrete_function(specs)
-
-
-def _device(model: keras.Model) -> str | None:
-    # With a GPU in sight, Keras leaves channels-first layers to kernels that the CPU lacks.
-    layers = internals.all_layers(model)
-    first = any(getattr(layer, "data_format", "") == "channels_first" for layer in layers)
-    return None if first else "CPU:0"
 
 
 def _largest_tensor(function: Any) -> int:
@@ -171,7 +164,7 @@ def as_text(array: np.ndarray) -> np.ndarray:
     return np.array(items, object).reshape(array.shape)
 
 
-def _on_host(tensor: Any) -> np.ndarray:
+def _as_array(tensor: Any) -> np.ndarray:
     array = np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
     return as_text(array) if tensor.dtype == tf.string else array
 
@@ -179,7 +172,8 @@ def _on_host(tensor: Any) -> np.ndarray:
 def _run(signature: Signature, function: Any, rows: Sequence[np.ndarray], *notes: str) -> Reference:
     with tf.device("CPU:0"):
         tensors = [tf.constant(a, p.dtype) for a, p in zip(rows, signature.inputs, strict=True)]
-    runs = [[_on_host(t) for t in run] for run in function(tensors)]
+    with full_precision():
+        runs = [[_as_array(t) for t in run] for run in function(tensors)]
     noise = [max(_gap(d, draws[0]) for d in draws) for draws in zip(*runs, strict=True)]
     if any(noise):
         notes += ("The model draws random numbers, so it matches Keras only up to its own noise.",)

@@ -1,6 +1,5 @@
 """Runs and measures an ONNX file in onnxruntime, in a fresh process that loads no TensorFlow."""
 
-import ctypes
 import statistics
 import sys
 import time
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 import psutil
 
+from shrink import driver
 from shrink.errors import ExportError, first_line
 from shrink.sizes import format_size
 from shrink.worker import WorkerError, run_in_worker
@@ -156,7 +156,8 @@ def _measure_on_card(path: Path, feed: Feed, options: Options) -> Measurement:
             raise OverLimit(f"the session needs more than {limit} of the card") from error
         if any(words in str(error) for words in _NO_ROOM):
             raise ExportError(f"the card has only {format_size(free)} free") from error
-        raise ExportError(first_line(error)) from error
+        # After the cause come a source file's path and a C++ signature.
+        raise ExportError(first_line(error).partition(": /")[0]) from error
     # The arena never shrinks, so what the session holds now is its peak.
     peak, notes = free - _free_on_card(), []
     if peak <= 0:
@@ -221,19 +222,9 @@ def _host_peak() -> int:
 
 def _free_on_card() -> int:
     """In the context that onnxruntime uses. Containers and WSL2 list no memory by process."""
-    none = ExportError("there is no NVIDIA card in sight")
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        raise none from None
-    device, context = ctypes.c_int(), ctypes.c_void_p()
-    free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    if driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0):
-        raise none
-    if (
-        driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
-        or driver.cuCtxSetCurrent(context)
-        or driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
-    ):
-        raise ExportError("the card is too full or too busy for another process")
-    return free.value
+    found = driver.describe(0, with_free=True)
+    if found is None:
+        raise ExportError("there is no usable NVIDIA card in sight")
+    if not (free := found[-1]):
+        raise ExportError("the card is full")
+    return free

@@ -102,15 +102,6 @@ def overriding(layer: keras.Layer, attributes: Mapping[str, Any]) -> Iterator[No
 
 
 @contextlib.contextmanager
-def without_cudnn(model: keras.Model) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for layer in internals.all_layers(model):
-            if hasattr(layer, "use_cudnn"):
-                stack.enter_context(overriding(layer, {"use_cudnn": False}))
-        yield
-
-
-@contextlib.contextmanager
 def _prepared_for_tracing(
     model: keras.Model, names: list[str], calling: list[str]
 ) -> Iterator[None]:
@@ -128,7 +119,7 @@ def _prepared_for_tracing(
 
         return run
 
-    with without_cudnn(model), contextlib.ExitStack() as stack:
+    with internals.cudnn(False, model), contextlib.ExitStack() as stack:
         for layer in internals.all_layers(model):
             if layer is not model:
                 attributes = native.replacements(layer)

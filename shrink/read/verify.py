@@ -13,6 +13,7 @@ import tensorflow as tf
 from shrink.errors import InputError
 from shrink.graph.samples import random_inputs
 from shrink.read.legacy_layers import OUTPUT_SUFFIX
+from shrink.runtime import internals
 from shrink.runtime.graph import Graph
 
 # Relative to the largest value. Rounding errors are larger inside a model than at its end.
@@ -64,12 +65,13 @@ def make_trials(model: keras.Model) -> list[list[np.ndarray]]:
 def compare(model: keras.Model, inputs: list[np.ndarray], reference: Reference) -> float | None:
     """The error of the outputs, or None if they are random. Raises if any layer differs."""
     graph = Graph(model)
-    values = {slot: tf.constant(array) for slot, array in zip(graph.inputs, inputs, strict=True)}
     last_use = {slot: node for node in graph.nodes for slot in node.inputs}
     names = {node.name.split("#")[0] for node in graph.nodes}
     slack = 500 if any("16" in tensor.dtype for tensor in graph.tensors) else 1
     errors = []
-    with keras.StatelessScope(), _full_precision():
+    # After a row's end, cuDNN writes zeros where the CPU repeats the last output.
+    with keras.StatelessScope(), full_precision(), internals.cudnn(False, model), on_host(model):
+        values = dict(zip(graph.inputs, map(tf.constant, inputs), strict=True))
         for node in graph.nodes:
             node.run(values, False)
             name = "/".join(step.split("#")[0] for step in node.name.split("/"))
@@ -108,8 +110,16 @@ def _error(found: list[np.ndarray], expected: list[np.ndarray]) -> float:
     return float(max(errors))
 
 
+def on_host(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
+    """Run `model` on the CPU if it can, since the card may be full and rounds differently."""
+    # With a GPU in sight, Keras leaves channels-first layers to kernels that the CPU lacks.
+    layers = internals.all_layers(model)
+    first = any(getattr(layer, "data_format", "") == "channels_first" for layer in layers)
+    return contextlib.nullcontext() if first else tf.device("CPU:0")
+
+
 @contextlib.contextmanager
-def _full_precision() -> Iterator[None]:
+def full_precision() -> Iterator[None]:
     """A recent GPU multiplies float32 with ten bits of mantissa, unless it is told not to."""
     before = tf.config.experimental.tensor_float_32_execution_enabled()
     tf.config.experimental.enable_tensor_float_32_execution(False)

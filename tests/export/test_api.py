@@ -129,6 +129,7 @@ class TestInProcess:
     ("name", "options", "message"),
     [
         ("model.onnx", {"precision": "int4"}, "precision"),
+        ("model.onnx", {"device": "tpu"}, "device"),
         ("model.onnx", {"max_quality_loss": 5}, "fraction"),
         ("model.onnx", {"data": np.zeros((4, 9))}, "shape"),
         ("model.onnx", {"custom_objects": "absent.py"}, "absent.py"),

@@ -9,6 +9,7 @@ from tf_keras.src.applications.convnext import LayerScale
 from shrink.errors import InputError
 from shrink.read import legacy_layers
 from shrink.read.model import open_model
+from tests.cudnn import emulated_cudnn
 
 
 def side_by_side(shape, branches):
@@ -240,3 +241,10 @@ def test_a_custom_layer_with_layers_inside_gets_all_its_weights(converted, suffi
 def test_the_unexported_layers_of_keras_applications_are_known(converted):
 
     converted(tf_keras.Sequential([tf_keras.Input(3), LayerScale(0.5, 3)]))
+
+
+def test_a_padded_sequence_is_verified_where_keras_would_use_cudnn(tmp_path, keras2_here):
+    stack = [layers.Embedding(5000, 8, mask_zero=True), layers.LSTM(8, return_sequences=True)]
+    tf_keras.Sequential([tf_keras.Input(12, dtype="int32"), *stack]).save(tmp_path / "m.h5")
+    with emulated_cudnn():
+        assert "outputs match tf-keras" in open_model(tmp_path / "m.h5").notes[-1]
