@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shrink.errors import InputError
+from shrink.errors import InputError, is_out_of_memory
 from shrink.read import user_code
 from shrink.read.opened import Reading
 from shrink.runtime import internals
@@ -37,7 +37,7 @@ def _read_a_deferred_weight(error: BaseException | None) -> bool:
     """A traced function, as in `predict`, fails on a weight that has no value."""
     while error is not None and not isinstance(error, tf.errors.OpError):
         error = error.__cause__ or error.__context__
-    return error is not None and not isinstance(error, tf.errors.ResourceExhaustedError)
+    return error is not None and not is_out_of_memory(error)
 
 
 def _is_model(value: Any) -> bool:

@@ -3,6 +3,7 @@
 import copy
 import re
 import warnings
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,35 @@ from shrink.read import limits
 from shrink.read.lambdas import lambda_function, stored_function
 from shrink.read.opened import Reading, unknown
 from shrink.runtime import internals
+
+# Options that came after the oldest Keras that shrink runs on, with the values that mean "off".
+_NEWER_OPTIONS: dict[str, dict[str, Any]] = {
+    "BatchNormalization": {"renorm": False, "renorm_clipping": None, "renorm_momentum": 0.99},
+    "MultiHeadAttention": {"sliding_window": None, "use_gate": False},
+    "GroupedQueryAttention": {"sliding_window": None, "use_gate": False},
+    "IntegerLookup": {"oov_method": "floormod", "salt": None},
+    "StringLookup": {"salt": None},
+    "SparseCategoricalCrossentropy": {"label_smoothing": 0.0},
+    "TopK": {"is_stable": True},
+}
+_INITIALIZERS_TAKE_AXES = "input_axes" in signature(keras.initializers.VarianceScaling).parameters
+
+
+def drop_unused_options(config: Any) -> None:
+    """So that a file from a newer Keras opens on an older one, which refuses their very names."""
+    for entry in limits.objects_in(config):
+        kind, inner = entry["class_name"], entry.get("config")
+        if (
+            not isinstance(inner, dict)
+            or str(entry.get("module", "keras")).split(".")[0] != "keras"
+        ):
+            continue
+        for name, off in _NEWER_OPTIONS.get(kind, {}).items():
+            if name in inner and inner[name] == off:
+                del inner[name]
+        if not _INITIALIZERS_TAKE_AXES and hasattr(keras.initializers, kind):
+            for name in ("input_axes", "output_axes"):  # they only scale fresh weights
+                inner.pop(name, None)
 
 
 def build(config: dict[str, Any], reading: Reading) -> keras.Model:

@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from shrink.errors import InputError, first_line
+from shrink.errors import InputError, first_line, is_out_of_memory
 from shrink.read import (
     keras1,
     legacy_config,
@@ -200,7 +200,9 @@ class _Conversion:
             error = verify.compare(model, trials[reference.trial], reference)
         except (WorkerError, pickle.PicklingError) as failure:
             return f"not verified, since tf-keras cannot run it ({first_line(failure)})"
-        except tf.errors.ResourceExhaustedError:
+        except tf.errors.OpError as failure:
+            if not is_out_of_memory(failure):
+                raise
             return "not verified, for lack of memory"
         if error is None:
             return "its outputs are random, and the layers before the noise match tf-keras"

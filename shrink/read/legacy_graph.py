@@ -7,7 +7,7 @@ from typing import Any
 
 import keras
 
-from shrink.errors import InputError, ShrinkError
+from shrink.errors import InputError, ShrinkError, is_out_of_memory
 from shrink.read import legacy_ops
 from shrink.read.legacy_config import Origin
 from shrink.read.legacy_layers import OUTPUT_SUFFIX, Recipe, make_layer
@@ -260,6 +260,8 @@ class Assembler:
         except (ShrinkError, RecursionError):
             raise
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             raise InputError(
                 f"The {kind} layer {name!r} cannot be rebuilt in Keras 3 ({gist(error)}). "
                 f"If the file is intact, write a class {kind} for Keras 3 "

@@ -16,7 +16,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 import shrink.runtime.model  # noqa: F401
-from shrink.errors import InputError, ShrinkError, first_line
+from shrink.errors import InputError, ShrinkError, first_line, is_out_of_memory
 from shrink.read import (
     builders,
     containers,
@@ -36,6 +36,8 @@ from shrink.read.opened import Opened, Reading, gist
 from shrink.runtime import internals
 
 __all__ = ["Opened", "open_model"]
+
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, DecodeError, tf.errors.OpError)
 
 
 def open_model(
@@ -85,11 +87,11 @@ def _as_bad_input(path: Path | str) -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             yield
-    except (ShrinkError, MemoryError, tf.errors.ResourceExhaustedError):
-        raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, DecodeError, tf.errors.OpError) as error:
-        raise containers.damaged(path, error) from error
     except Exception as error:
+        if isinstance(error, ShrinkError) or is_out_of_memory(error):
+            raise
+        if isinstance(error, _DAMAGE):
+            raise containers.damaged(path, error) from error
         raise InputError(
             f"{path} cannot be opened: {gist(error)}. If it is damaged, or was saved by a "
             "newer version, save it again or upgrade."
@@ -103,6 +105,8 @@ def _open_file(
     limits.check_harmless(
         [stored.config, stored.training], reading.custom_objects, reading.trust_code
     )
+    if stored.origin.major >= 3:
+        keras3.drop_unused_options([stored.config, stored.training])
     stored = Stored(stored.config, stored.origin, weights or stored.weights, stored.training)
     if stored.weights is None and reading.values:
         reading.note("No --weights were given, so the weights are freshly initialised.")

@@ -1,5 +1,6 @@
 import gc
 import importlib.util
+import json
 import subprocess
 import sys
 import zipfile
@@ -15,6 +16,7 @@ import tf_keras
 from keras import layers
 
 from shrink.errors import InputError
+from shrink.read import keras3
 from shrink.read.model import open_model
 from shrink.runtime import internals
 
@@ -277,3 +279,39 @@ def test_published_models_give_their_reference_outputs():
         model = open_model(next(REAL.glob(f"{reference.stem}*")), verify=False).model
         x, y = (np.load(reference)[key] for key in "xy")
         assert np.abs(model(x) - y).max() < 1e-4 * np.abs(y).max(), reference.stem
+
+
+def test_options_of_a_newer_keras_are_no_obstacle_while_they_are_off(tmp_path):
+    inputs = keras.Input((2, 4))
+    h = layers.BatchNormalization()(layers.MultiHeadAttention(1, 2)(inputs, inputs))
+    config = json.loads(keras.Model(inputs, h).to_json())
+    attention, norm = (layer["config"] for layer in config["config"]["layers"][1:])
+    attention |= {"sliding_window": None, "use_gate": False}
+    attention["kernel_initializer"]["config"] |= {"input_axes": None, "output_axes": None}
+    norm |= {"renorm": False, "renorm_clipping": None, "renorm_momentum": 0.99}
+    (tmp_path / "m.json").write_text(json.dumps(config))
+    assert open_model(tmp_path / "m.json").model.built
+
+    norm["renorm"] = True
+    keras3.drop_unused_options(config)
+    assert norm["renorm"] and "use_gate" not in attention
+
+
+@pytest.mark.parametrize("library", [keras, tf_keras])
+@pytest.mark.parametrize(
+    "error",
+    [
+        tf.errors.InternalError(None, None, "Failed copying: Dst tensor is not initialized."),
+        RuntimeError("failed to create a context: CUDA_ERROR_OUT_OF_MEMORY"),
+    ],
+)
+@pytest.mark.parametrize("step", ["__init__", "assign"])
+def test_a_full_card_is_not_blamed_on_the_file(tmp_path, monkeypatch, library, error, step):
+    small(library).save(tmp_path / "m.h5")
+
+    def fail(*args, **kwargs):
+        raise error
+
+    monkeypatch.setattr(keras.Variable, step, fail)
+    with pytest.raises(type(error)):
+        open_model(tmp_path / "m.h5")
