@@ -173,7 +173,12 @@ def _run(signature: Signature, function: Any, rows: Sequence[np.ndarray], *notes
     with tf.device("CPU:0"):
         tensors = [tf.constant(a, p.dtype) for a, p in zip(rows, signature.inputs, strict=True)]
     with full_precision():
-        runs = [[_as_array(t) for t in run] for run in function(tensors)]
+        try:
+            results = function(tensors)
+        except tf.errors.UnimplementedError:
+            # On a CPU, Keras 3.13 runs channels-first convolutions only under XLA.
+            results = tf.function(function, jit_compile=True, autograph=False)(tensors)
+    runs = [[_as_array(t) for t in run] for run in results]
     noise = [max(_gap(d, draws[0]) for d in draws) for draws in zip(*runs, strict=True)]
     if any(noise):
         notes += ("The model draws random numbers, so it matches Keras only up to its own noise.",)

@@ -14,7 +14,7 @@ from shrink.errors import InputError
 from shrink.graph.samples import random_inputs
 from shrink.read.legacy_layers import OUTPUT_SUFFIX
 from shrink.runtime import internals
-from shrink.runtime.graph import Graph
+from shrink.runtime.graph import Graph, Node
 
 # Relative to the largest value. Rounding errors are larger inside a model than at its end.
 OUTPUT_TOLERANCE = 1e-4
@@ -73,7 +73,7 @@ def compare(model: keras.Model, inputs: list[np.ndarray], reference: Reference) 
     with keras.StatelessScope(), full_precision(), internals.cudnn(False, model), on_host(model):
         values = dict(zip(graph.inputs, map(tf.constant, inputs), strict=True))
         for node in graph.nodes:
-            node.run(values, False)
+            _run(node, values)
             name = "/".join(step.split("#")[0] for step in node.name.split("/"))
             if name + OUTPUT_SUFFIX not in names or name + OUTPUT_SUFFIX in reference.calls:
                 name = name if name in reference.calls else name.removesuffix(OUTPUT_SUFFIX)
@@ -96,6 +96,19 @@ def compare(model: keras.Model, inputs: list[np.ndarray], reference: Reference) 
                 "layer which computes what it did, and pass it with --custom-objects."
             )
     return final
+
+
+def _run(node: Node, values: dict[int, Any]) -> None:
+    def outputs(given: dict[int, Any]) -> dict[int, Any]:
+        node.run(given := dict(given), False)
+        return {slot: given[slot] for slot in node.outputs}
+
+    try:
+        node.run(values, False)
+    except (tf.errors.UnimplementedError, tf.errors.InvalidArgumentError):
+        # On a CPU, Keras 3.13 runs channels-first convolutions only under XLA.
+        inputs = {slot: values[slot] for slot in node.inputs}
+        values.update(tf.function(outputs, jit_compile=True, autograph=False)(inputs))
 
 
 def _error(found: list[np.ndarray], expected: list[np.ndarray]) -> float:

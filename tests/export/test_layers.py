@@ -42,6 +42,13 @@ def test_a_convolutional_model_folds_its_normalisation_and_stays_channels_first(
     assert not {"BatchNormalization", "Cast", "Dropout", "Shape"} & set(file.operators)
 
 
+def test_a_channels_first_model_is_compared_on_a_cpu(stack, file):
+    first = {"data_format": "channels_first"}
+    model = stack((2, 8, 8), layers.Conv2D(4, 3, **first), layers.MaxPooling2D(**first))
+    export_onnx(model, file.path, measure=False)
+    file.assert_matches(tf.function(model, jit_compile=True), random(2, 2, 8, 8))
+
+
 def test_free_axes_stay_free_and_are_named(stack, file):
     model = stack(
         (None, None, 3),

@@ -6,6 +6,7 @@ import h5py
 import numpy as np
 import pytest
 import scipy.signal
+import tensorflow as tf
 import tf_keras
 
 from shrink.read.model import open_model
@@ -71,7 +72,8 @@ def test_theano_kernels_are_flipped_and_tensorflow_kernels_are_not(tmp_path, end
         **{"dim_ordering": "th", "border_mode": "valid", "subsample": [1, 1], "bias": False},
     )
     model = write(tmp_path / "m.h5", sequential(config), {"conv": [kernel]}, ending=ending)
-    np.testing.assert_allclose(model(x)[0, 0], filtering(x[0, 0], kernel[0, 0], "valid"), atol=1e-5)
+    found = tf.function(model, jit_compile=True)(x)  # Keras 3.13 has no other way on a CPU
+    np.testing.assert_allclose(found[0, 0], filtering(x[0, 0], kernel[0, 0], "valid"), atol=1e-5)
 
 
 def test_sequentials_joined_by_a_merge_become_one_graph(tmp_path):

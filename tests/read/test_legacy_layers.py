@@ -95,6 +95,7 @@ def test_a_conversion_that_answers_differently_names_the_first_layer_that_differ
 def test_channels_first_is_verified_on_a_cpu(tmp_path, keras2_here):
     first = {"data_format": "channels_first"}
     stack = [layers.Conv2DTranspose(2, 2, **first), layers.BatchNormalization(axis=1)]
+    stack += [layers.Conv2D(2, 2, **first), layers.DepthwiseConv2D(2, **first)]
     stack += [layers.MaxPooling2D(**first), layers.Flatten(**first), layers.Dense(2)]
     tf_keras.Sequential([tf_keras.Input((3, 4, 5)), *stack]).save(tmp_path / "m.h5")
     assert "outputs match tf-keras" in open_model(tmp_path / "m.h5").notes[-1]
