@@ -12,7 +12,7 @@ import numpy as np
 
 from shrink.errors import ExportError
 from shrink.export import loops, session
-from shrink.export.network import Network, value_info
+from shrink.export.network import Network, declare_tokens, value_info
 from shrink.export.reference import Reference, reference_for
 from shrink.export.schedule import Stretch
 from shrink.export.source import Source
@@ -71,6 +71,7 @@ class Built:
         """Save a variant of the network, with the axes that the Keras model declares."""
         network = network.copy()
         _declare(network, self.source, self.reference)
+        declare_tokens(network.graph)
         network.save(path, external=external)
 
     def run_finished(self, path: Path, network: Network) -> list[np.ndarray]:

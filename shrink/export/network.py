@@ -160,6 +160,14 @@ def value_info(name: str, dtype: Any, shape: Sequence[Any] | None) -> onnx.Value
     return helper.make_tensor_value_info(name, kind, shape)
 
 
+def declare_tokens(outer: GraphProto) -> None:
+    """onnx cannot infer a Tokenizer's type, and up to 1.22 crashes on what reads its output."""
+    for graph in graphs(outer):
+        known = {value.name for value in (*graph.value_info, *graph.output)}
+        tokens = (node.output[0] for node in graph.node if node.op_type == "Tokenizer")
+        graph.value_info.extend(value_info(n, "string", None) for n in tokens if n not in known)
+
+
 def subgraphs(node: NodeProto) -> list[GraphProto]:
     return [a.g for a in node.attribute if a.HasField("g")]
 

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto
 
-from shrink.export.network import Builder, Network, attribute, layer_of, value_info
+from shrink.export.network import Builder, Network, attribute, declare_tokens, layer_of, value_info
 
 # How a site computes. "fast" is in the narrow type; "stored" widens its weights when it loads.
 Form = Literal["fast", "stored", "float32"]
@@ -74,6 +74,7 @@ def float_tensors(network: Network) -> list[str]:
     """Those that are computed, or fed, as float32."""
     draft = network.copy()
     draft.graph.input.extend(value_info(n, w.dtype, w.shape) for n, w in network.weights.items())
+    declare_tokens(draft.graph)
     graph = onnx.shape_inference.infer_shapes(draft.model).graph
     values = (*network.graph.input, *graph.value_info, *graph.output)
     names = (v.name for v in values if v.type.tensor_type.elem_type == onnx.TensorProto.FLOAT)
