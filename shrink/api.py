@@ -118,9 +118,8 @@ def load(
     """Open a rewritten model, or any other that the command reads, as a Keras 3 model."""
     opened = open_model(path, weights=weights, custom_objects=custom_objects, trust_code=trust_code)
     internals.materialize(opened.model.variables)
-    for note in opened.notes:
-        if "dropped" in note:
-            warnings.warn(note, ShrinkWarning, stacklevel=2)
+    for note in opened.warnings:
+        warnings.warn(note, ShrinkWarning, stacklevel=2)
     return opened.model
 
 

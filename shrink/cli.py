@@ -139,6 +139,12 @@ def estimate(model: str, budget: str | None, as_json: bool, **given: Any) -> Non
     type=click.Choice(["float32", "float16", "int8"]),
     help="[default: float32, or as planned for inference]",
 )
+@_option(
+    "--device",
+    type=click.Choice(["auto", "cpu", "gpu"]),
+    default="auto",
+    help="Where the file will run. It decides the form of int8.",
+)
 @_QUALITY
 @_option("--out", type=Path, metavar="FILE", help="[default: NAME.onnx]")
 @_FORCE

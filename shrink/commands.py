@@ -1,5 +1,6 @@
 """What the commands do once their arguments are read. Importing this loads TensorFlow."""
 
+import dataclasses
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -81,13 +82,15 @@ def export(source: str, path: Path, precision: str | None, options: Options) -> 
         trust_code=options.trust_code,
     )
     internals.materialize(opened.model.variables)
-    return export_onnx(
+    report = export_onnx(
         opened.model,
         path,
         precision=precision,
         data=options.data,
         input_shape=options.input_shape,
+        device=options.device,
         max_quality_loss=options.max_quality_loss,
         custom_objects=opened.custom_objects,
         quantization_ranges=opened.quantization_ranges,
     )
+    return dataclasses.replace(report, notes=(*opened.warnings, *report.notes))

@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 
-from shrink import card
+from shrink import card, donation
 from shrink.errors import ExportError, InputError
 from shrink.export import session
 from shrink.export.build import build, staging
@@ -52,6 +52,7 @@ def export_onnx(
     """
     if device not in ("auto", "cpu", "gpu"):
         raise InputError(f"device must be one of auto, cpu, gpu, but is {device!r}.")
+    donation.check_weights(model)
     custom_objects = read_custom_objects(custom_objects)
     planned = report_in(model)
     if precision is None and planned.get("mode") == "infer":

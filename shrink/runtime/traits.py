@@ -115,9 +115,20 @@ def leaves(value: Any) -> list[Any]:
     ]
 
 
+def _has_sparse_source(graph: Graph) -> bool:
+    """Keras 3.13 calls a product with a number sparse, and so whatever follows from it."""
+
+    def sparse(slots: Any) -> bool:
+        return any(graph.tensors[slot].sparse for slot in slots)
+
+    others = (node for node in graph.nodes if type(node.operation).__name__ != "Multiply")
+    return sparse(graph.inputs) or any(sparse(n.outputs) and not sparse(n.inputs) for n in others)
+
+
 def _obstacle(node: Node, graph: Graph) -> str:
     specs = [graph.tensors[slot] for slot in (*node.inputs, *node.outputs)]
-    if any(spec.sparse or getattr(spec, "ragged", False) for spec in specs):
+    is_sparse = any(spec.sparse for spec in specs) and _has_sparse_source(graph)
+    if is_sparse or any(getattr(spec, "ragged", False) for spec in specs):
         return "it takes or gives a sparse or ragged tensor"
     parts = internals.all_layers(node.operation)
     if any(getattr(part, "synchronized", False) and part.trainable for part in parts):

@@ -52,8 +52,8 @@ def test_dropout_keeps_only_its_mask(profile):
 
 def test_fusion_recomputes_what_normalisation_keeps_on_the_cpu():
     shape, size = (4096, 4096), 4096 * 4096 * 4
-    assert split(keras.layers.BatchNormalization(), shape, CPU).saved_bytes >= size
-    assert split(keras.layers.BatchNormalization(), shape, GPU).saved_bytes < size / 100
+    assert split(keras.layers.RMSNormalization(), shape, CPU).saved_bytes >= size
+    assert split(keras.layers.RMSNormalization(), shape, GPU).saved_bytes < size / 100
 
 
 @pytest.mark.parametrize("profile", [CPU, GPU])
