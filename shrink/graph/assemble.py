@@ -99,10 +99,12 @@ def _with_fresh_optimizers(layer: keras.Layer) -> dict[str, Any]:
 
 
 def _fresh_metric(metric: Any) -> Any:
-    """A strategy needs metrics made in its scope. Only a stock one's config is sure to be whole."""
+    """A strategy needs metrics made in its scope. Only a stock one's config is mostly whole."""
     if not isinstance(metric, keras.Metric) or not is_stock(metric):
         return metric  # sharing it is harmless: Keras resets metrics before each use
     function, settings = internals.wrapped_function(metric)
     if type(metric) is keras.metrics.MeanMetricWrapper:
         return type(metric)(function, metric.name, metric.dtype, **settings)
-    return type(metric).from_config(metric.get_config())
+    fresh = type(metric).from_config(metric.get_config())
+    # Keras 3.13 leaves the axis of CosineSimilarity out of its config.
+    return fresh if internals.wrapped_function(fresh)[1] == settings else metric

@@ -13,9 +13,13 @@ from tests.helpers import assert_same_step, random_batch, scheduled, take_step
 WORDS = np.array([[1, 2, 0, 0, 3, 4, 1], [0, 0, 0, 0, 2, 2, 0], [4, 3, 0, 0, 0, 0, 0]], "int32")
 
 
-def chunked(model, length):
+def chunked(model, length, count=None):
     nodes = Graph(model).nodes
-    blocks = [Block("chunk", i, i + 1, length=length) for i, n in enumerate(nodes) if chunk_kind(n)]
+    blocks = [
+        Block("chunk", i, i + 1, length=length, count=count)
+        for i, n in enumerate(nodes)
+        if chunk_kind(n)
+    ]
     assert blocks
     return scheduled(model, *blocks)
 
@@ -88,7 +92,7 @@ def test_frames_run_in_pieces(layer):
 def test_a_trace_with_a_free_length_takes_any_number_of_steps(layer, compiled):
     stack = [layers.Embedding(5, 4, mask_zero=True), layer()]
     model = keras.Sequential([keras.Input((None,), dtype="int32"), *stack])
-    small = scheduled(model, Block("chunk", 1, 2, length=3, count=3))
+    small = chunked(model, 3, count=3)
 
     def step(model, words):
         with tf.GradientTape() as tape:
