@@ -59,7 +59,7 @@ CASES = {
     "recompute": (image, 16, 0.8),
     "microbatch": (lambda: image(3), 64, 0.2),
     "tile": (pixels, 4, 0.4),
-    "chunk": (attention, 4, 0.3),
+    "chunk": (attention, 16, 0.3),
     "lean-update": (wide, 512, 0.95),
     "float16": (lambda: image(3), 16, 0.8),
     "int8": (table, 512, 0.7),
@@ -114,7 +114,9 @@ def measure(name, xla):
     before = dry_gpu.counters()
     model.fit(x, y, rows, verbose=0)
     tf.test.experimental.sync_devices()
-    moved, peak = dry_gpu.counters() - before, in_use("peak") - others
+    moved = dry_gpu.counters() - before
+    model.fit(x, y, rows, epochs=5, verbose=0)  # threads race, and the worst step is what counts
+    peak = in_use("peak") - others
     parts = [[node for part in each.partition_graphs for node in part.node] for each in traced]
     step = [node for nodes in parts if any("GPU" in n.device for n in nodes) for node in nodes]
     assert step or xla  # which compiles the whole step for the card, or fails
