@@ -33,7 +33,7 @@ sys.path.append(str(Path(__file__).parents[1]))  # for the dry GPU, which lives 
 
 Facts = dict[str, Any]
 _MIB = 2**20
-_ROOMY_CAP, _ROOMY_CARD = 16e9, 400e9
+_ROOMY_CAP = 16e9
 _FIRST_REGION_MIB = 2  # what the allocator claims for the very first tensor
 
 
@@ -68,7 +68,7 @@ def measure(job: Job, *, keep_program: Path | None = None) -> Facts:
         facts = _in_new_process(_prepare, job, folder)
         if "error" not in facts:
             stage = {"cpu": _train, "dry": _train_dry, "gpu": _lower}[job.device]
-            facts |= _in_new_process(stage, job, folder)
+            facts |= _in_new_process(stage, _with_room(job, facts), folder)
         if "error" in facts or job.device != "gpu":
             return facts
         if keep_program:
@@ -77,6 +77,13 @@ def measure(job: Job, *, keep_program: Path | None = None) -> Facts:
     if job.limit and not xla.fits(facts.get("peak_bytes", 0), job.limit):
         facts["error"] = "over the limit"
     return facts
+
+
+def _with_room(job: Job, facts: Facts) -> Job:
+    """No more than ample: the allocator's index takes 3% of a dry card's size from the host."""
+    if job.device != "dry" or job.limit:
+        return job
+    return dataclasses.replace(job, cap=_ROOMY_CAP + 1.5 * facts["estimated_bytes"])
 
 
 class Measurements:
@@ -134,7 +141,7 @@ def _run_stage(stage: Callable[[Job, Path], Facts], job: Job, folder: Path) -> N
 def _dry_card(job: Job) -> dict[str, str]:
     from tests import dry_gpu
 
-    return dict(dry_gpu.environment(int((job.limit or _ROOMY_CARD) // _MIB), job.capability))
+    return dict(dry_gpu.environment(_cap_mib(job), job.capability))
 
 
 def _cap_mib(job: Job) -> int:
@@ -173,7 +180,7 @@ def _prepare(job: Job, folder: Path) -> Facts:
         facts["rewrite_seconds"] = round(time.perf_counter() - started, 1)
         facts["passes"] = [applied["name"] for applied in report["passes"]]
         facts["estimated_bytes"] = report["after"]["peak_bytes"]
-    elif job.estimate:
+    elif job.estimate or job.device == "dry":
         facts["estimated_bytes"] = shrink.estimate(model, **workload).peak_bytes
     np.savez(folder / "batch.npz", *case.batch())
     model.save(folder / "model.keras")

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import statistics
 
 import keras
 import numpy as np
@@ -64,13 +65,19 @@ def training_peak(model, batch):
     return peak_of(lambda: step(batch))
 
 
-def peak_of(function):
-    """The allocator's measured peak over a call, above what was in use before it."""
+def peak_of(function, runs=5):
+    """The allocator's measured peak over a call, above what was in use before it.
+
+    On a busy CPU a thread can stall while the others run ahead, so this is the median of some runs.
+    """
+    peaks = []
     with holes_plugged():
-        resident = tf.config.experimental.get_memory_info("CPU:0")["current"]
-        tf.config.experimental.reset_memory_stats("CPU:0")
-        function()
-        return tf.config.experimental.get_memory_info("CPU:0")["peak"] - resident
+        for _ in range(runs):
+            resident = tf.config.experimental.get_memory_info("CPU:0")["current"]
+            tf.config.experimental.reset_memory_stats("CPU:0")
+            function()
+            peaks.append(tf.config.experimental.get_memory_info("CPU:0")["peak"] - resident)
+    return statistics.median(peaks)
 
 
 def address_of(tensor):

@@ -54,7 +54,7 @@ def test_the_peak_is_near_what_the_allocator_reports(build):
     simulation = simulate(step, CPU)
     resident = sum(simulation.parts[part] for part in ("weights", "batch"))
     step(batch)
-    measured = peak_of(lambda: [step(batch) for _ in range(3)]) + resident
+    measured = peak_of(lambda: step(batch)) + resident
     assert 0.7 < simulation.peak_bytes / measured < 1.25
 
 

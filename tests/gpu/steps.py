@@ -15,7 +15,7 @@ import shrink
 from tests import dry_gpu
 
 _PLUMBING = {"Const", "Identity", "NoOp", "Enter", "Exit", "Merge", "Switch", "NextIteration"}
-_PLUMBING |= {"LoopCond", "ControlTrigger", "IteratorGetNextAsOptional"}
+_PLUMBING |= {"LoopCond", "ControlTrigger", "IteratorGetNext", "IteratorGetNextAsOptional"}
 
 
 def convolutions(count, *more):

@@ -86,8 +86,8 @@ def test_shorter_batches_stay_within_the_plan_and_train_as_in_keras(case):
 
     # On a CPU, threads race and the allocator pads, so this peak moves from step to step.
     # Both only ever add, so one step within the bound shows that the savings are kept.
-    assert any(peak_of(lambda: train(small, 1)) < 1.2 * budget for _ in range(20))
-    assert peak_of(lambda: train(plain, 1)) > 1.2 * budget
+    assert any(peak_of(lambda: train(small, 1), runs=1) < 1.2 * budget for _ in range(20))
+    assert peak_of(lambda: train(plain, 1), runs=1) > 1.2 * budget
 
 
 def test_a_longer_batch_is_warned_of_before_it_runs():
