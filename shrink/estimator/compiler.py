@@ -31,7 +31,7 @@ def _seconds(kernel: Kernel, profile: Profile) -> float:
     if kernel.bodies:
         once = max(sum(_seconds(k, profile) for k in body.kernels) for body in kernel.bodies)
         return kernel.source.trips * (once + profile.iteration_overhead_seconds)
-    read = sum(kernel.reads.values())
+    read = sum(min(count, value.bytes) for value, count in kernel.reads.items())
     written = read if kernel.updates else sum(value.bytes for value in kernel.outputs)
     return roofline(kernel.flops, read + written, profile)
 

@@ -49,6 +49,8 @@ class Emitter:
     def emit(self, kind: Kind, inputs: list[Value], like: list[Value], **facts: Any) -> Kernel:
         outputs = [self.new(value) for value in like]
         kernel = Kernel(kind, self.node, {value: value.bytes for value in inputs}, outputs, **facts)
+        if kind in (Kind.LOOP, Kind.REDUCTION):
+            kernel.extent = (outputs if kind is Kind.LOOP else inputs)[0].size
         self.kernels.append(kernel)
         self.producers.update(dict.fromkeys(outputs, kernel))
         return kernel
@@ -66,6 +68,7 @@ class Emitter:
     def loop(self, inputs: list[Value], like: Value, **facts: Any) -> Value:
         """An element-by-element kernel, whose result lies as its inputs do."""
         kernel = self.emit(Kind.LOOP, inputs, [like], **facts)
+        kernel.reads |= {v: like.size * v.itemsize for v in inputs if 1 < v.size < like.size}
         whole = [value for value in inputs if value.size == like.size and value in self.producers]
         whole = [value for value in whole if self.producers[value].reads]
         turned = self.shared.channels_first.intersection(inputs)

@@ -7,14 +7,14 @@ first. What is merged is never stored, and is computed again by each reader.
 import heapq
 import itertools
 
-from shrink.estimator.kernels import Computation, Kernel, Kind
+from shrink.estimator.kernels import MOST_OPERANDS, Computation, Kernel, Kind, Readers
+from shrink.estimator.multi_output import fuse_outputs
 from shrink.estimator.program import Value
 
 _LAUNCH_BYTES = 2_000_000  # what a card moves in the microsecond that XLA allows for a launch
-_MOST_OPERANDS = 96
+# How much faster XLA takes it to read a value again, by the cache that it fits. These are a T4's.
+_CACHE_SPEEDUPS = ((80 * 2**10, 20.0), (4 * 2**20, 2.5))
 _FUSIBLE = (Kind.LOOP, Kind.ROOT, Kind.REDUCTION)
-
-Readers = dict[Value, dict[Kernel, None]]
 
 
 def fuse(computation: Computation) -> None:
@@ -23,7 +23,7 @@ def fuse(computation: Computation) -> None:
             fuse(body)
     readers = computation.readers()
     _fuse_producers(computation, readers)
-    _fuse_outputs(computation, readers)
+    fuse_outputs(computation, readers)
 
 
 def _fuse_producers(computation: Computation, readers: Readers) -> None:
@@ -71,74 +71,48 @@ def _saving(producer: Kernel, readers: dict[Kernel, None]) -> int:
     result = producer.outputs[0]
     if producer.costly and len(readers) > 1:
         return 0
-    saving = _LAUNCH_BYTES + result.bytes + sum(producer.reads.values())
+    saving = _LAUNCH_BYTES + result.bytes + sum(itertools.starmap(_traffic, producer.reads.items()))
     for reader in readers:
         reads = reader.reads
         if reader.kind not in _FUSIBLE or result in reader.updates:
             return 0
-        if len(reads) + len(producer.reads) > _MOST_OPERANDS:
+        if len(reads) + len(producer.reads) > MOST_OPERANDS:
             return 0
-        saving += reads[result]
-        share = reads[result] / (result.bytes or 1)
-        for value, count in producer.reads.items():
-            saving -= min(value.bytes - reads.get(value, 0), int(share * count))
+        saving += _traffic(result, reads[result])
+        for value, count in _merged_reads(producer, reader).items():
+            saving -= _traffic(value, count) - _traffic(value, reads.get(value, 0))
     return saving
+
+
+def _traffic(value: Value, count: int) -> int:
+    """The cost of reading `count` bytes of a value. A broadcast reads more than there are."""
+    if count <= value.bytes:
+        return count
+    speedup = next((speedup for size, speedup in _CACHE_SPEEDUPS if value.bytes < size), 1.0)
+    return value.bytes + int((count - value.bytes) / speedup)
+
+
+def _merged_reads(producer: Kernel, reader: Kernel) -> dict[Value, int]:
+    """What the reader would read of each of the producer's inputs."""
+    result = producer.outputs[0]
+    share = reader.reads[result] / (result.bytes or 1)
+    merged = {}
+    for value, count in producer.reads.items():
+        counts = reader.reads.get(value, 0), int(share * count)
+        merged[value] = max(*counts, min(value.bytes, sum(counts)))
+    return merged
 
 
 def _merge(producer: Kernel, reader: Kernel) -> None:
     result = producer.outputs[0]
-    share = reader.reads.pop(result) / (result.bytes or 1)
+    merged = _merged_reads(producer, reader)
+    del reader.reads[result]
     passes_through = result in reader.aligned
-    for value, count in producer.reads.items():
+    for value in merged:
         if not (passes_through and value in producer.aligned):
             reader.aligned.discard(value)
         elif value not in reader.reads:
             reader.aligned.add(value)
-        reader.reads[value] = min(value.bytes, reader.reads.get(value, 0) + int(share * count))
+    reader.reads |= merged
     reader.flops += producer.flops
     reader.costly |= producer.costly
-
-
-def _fuse_outputs(computation: Computation, readers: Readers) -> None:
-    """Let a kernel also do the work of later ones that read its result or its inputs."""
-    position = {kernel: index for index, kernel in enumerate(computation.kernels)}
-    made_at = {value: index for kernel, index in position.items() for value in kernel.outputs}
-    gone = set()
-    for kernel, index in position.items():
-        if kernel.kind is not Kind.LOOP or kernel in gone:
-            continue
-        size = kernel.outputs[0].size
-        shared = [value for value in (*kernel.outputs, *kernel.reads) if value.size == size > 1]
-        for other in [other for value in shared for other in readers[value]]:
-            if other in gone or position.get(other, -1) <= index or not _can_join(kernel, other):
-                continue
-            extra = {v: count for v, count in other.reads.items() if v not in kernel.outputs}
-            if any(made_at.get(value, -1) >= index for value in extra):
-                continue
-            gone.add(other)
-            made_at.update(dict.fromkeys(other.outputs, index))
-            crosswise = (kernel.reads.keys() - kernel.aligned) | (extra.keys() - other.aligned)
-            kernel.aligned = (kernel.aligned | other.aligned) - crosswise
-            kernel.reads |= extra
-            kernel.outputs = kernel.outputs + other.outputs
-            kernel.flops += other.flops
-            if other.kind is Kind.REDUCTION:  # such a kernel never works in place
-                kernel.kind, kernel.aligned = Kind.REDUCTION, set()
-    computation.kernels = [kernel for kernel in computation.kernels if kernel not in gone]
-
-
-def _can_join(kernel: Kernel, other: Kernel) -> bool:
-    result = kernel.outputs[0]
-    if len(kernel.reads) + len(other.reads) > _MOST_OPERANDS:
-        return False
-    if other.source.backward != kernel.source.backward:
-        # In a lone layer the incoming gradient is an argument, but it does not exist yet.
-        new = other.reads.keys() - kernel.reads.keys() - set(kernel.outputs)
-        if any(value.node is None and not value.is_handle for value in new):
-            return False
-    if other.kind is Kind.REDUCTION:
-        return other.reads.get(result) == result.bytes == max(other.reads.values())
-    whole = {value for value in other.reads if value.size >= result.size}
-    return (
-        other.kind is Kind.LOOP and other.outputs[0].size == result.size and whole <= other.aligned
-    )

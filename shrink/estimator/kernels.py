@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from shrink.estimator.program import Node, Value
 
+MOST_OPERANDS = 96  # of one fused kernel
+
 
 class Kind(enum.Enum):
     LOOP = enum.auto()  # takes its producers in, and can itself move into its readers
@@ -22,10 +24,14 @@ class Kernel:
     outputs: list[Value]
     aligned: set[Value] = field(default_factory=set)  # read element for element
     updates: list[Value] = field(default_factory=list)  # the inputs that the results overwrite
+    extent: int = 0  # the elements that a loop writes, or that a reduction reads
     flops: float = 0.0
     scratch: int = 0
     costly: bool = False  # too slow to compute twice
     bodies: list["Computation"] = field(default_factory=list)
+
+
+Readers = dict[Value, dict[Kernel, None]]  # ordered sets
 
 
 @dataclass(eq=False)
@@ -44,9 +50,8 @@ class Computation:
                 needed.update(kernel.reads)
         self.kernels = kept[::-1]
 
-    def readers(self) -> dict[Value, dict[Kernel, None]]:
-        """Each value's readers, as an ordered set."""
-        readers: dict[Value, dict[Kernel, None]] = {}
+    def readers(self) -> Readers:
+        readers: Readers = {}
         for kernel in self.kernels:
             for value in kernel.outputs:
                 readers[value] = {}

@@ -200,6 +200,9 @@ class _Lowering(Emitter):
         """A loop updates all that it carries in place, and a branch the variables it assigns to."""
         handles, own = _written(node), node.bodies[0].arguments
         names = [*handles, *own]
+        if not any(n.type in kinds.CONVOLUTIONS for body in node.bodies for n in body.walk()):
+            # XLA lays out a body by itself, and only a convolution asks for channels first.
+            inputs = list(map(self.channels_last, inputs))
         initial = [self.values[handle] for handle in handles] + inputs[: len(own)]
         bodies, changed = [], set()
         for body in node.bodies:

@@ -10,7 +10,7 @@
 #include "cuda.h"
 
 enum { MOST_CARDS = 8, MOST_BLOCKS = 65536, CONTEXT_MIB = 102, LARGEST_REAL_COPY = 8 << 20 };
-enum { FIRST_CONTEXT = 0x100, CONTEXT_STRIDE = 16 };
+enum { FIRST_CONTEXT = 0x100, CONTEXT_STRIDE = 16, MOST_CONDITIONS = 100 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct { void *pointer; size_t size; int device; } blocks[MOST_BLOCKS];
@@ -100,6 +100,13 @@ int card_release(void *pointer) {
   return OK;
 }
 
+/* No kernel computes the condition of a compiled loop, so it may never turn false by itself. */
+static int is_endless(size_t size, enum direction direction) {
+  static long conditions_read;
+  if (direction == TO_CARD) conditions_read = 0;
+  return direction == TO_HOST && size == 1 && ++conditions_read > MOST_CONDITIONS;
+}
+
 int card_copy(void *target, const void *source, size_t size, enum direction direction) {
   if (direction == TO_CARD) {
     __sync_add_and_fetch(&dry_counters.copies_to_card, 1);
@@ -109,6 +116,7 @@ int card_copy(void *target, const void *source, size_t size, enum direction dire
     __sync_add_and_fetch(&dry_counters.bytes_to_host, size);
   }
   if (size < LARGEST_REAL_COPY) memmove(target, source, size);
+  if (is_endless(size, direction)) *(char *)target = 0;
   return OK;
 }
 
