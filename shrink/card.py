@@ -131,6 +131,16 @@ def own_pool_bytes() -> int:
     return int(cards[0].memory_limit_bytes)
 
 
+def allocated_bytes(device: str = "GPU:0", figure: Literal["current", "peak"] = "current") -> int:
+    """By this process's allocator."""
+    import tensorflow as tf
+
+    try:
+        return int(tf.config.experimental.get_memory_info(device)[figure])
+    except ValueError:  # the CPU's default allocator keeps no statistics
+        return 0
+
+
 def find(name: str | None, device: str, budget: Any) -> Card | None:
     """The card to plan for."""
     if name is not None:

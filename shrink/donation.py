@@ -115,16 +115,12 @@ def _bytes(tensor: tf.Tensor) -> int:
     return int(tensor.shape.num_elements() * tensor.dtype.size)
 
 
-def _in_use() -> int:
-    return int(tf.config.experimental.get_memory_info("GPU:0")["current"])
-
-
 def _any_is_free(spans: list[tuple[int, int]]) -> bool:
     """Claims free memory, and looks for an overlap. The allocator gives its smallest hole first.
 
     A step frees its variables all at once, so one is enough.
     """
-    held, in_use = sum(size for _, size in spans), _in_use()
+    held, in_use = sum(size for _, size in spans), card.allocated_bytes()
     if in_use < held:
         return True
     reach = min(max(2 * held, _LEAST_REACH), (card.own_pool_bytes() - in_use) // _SAFE_SHARE)
@@ -134,7 +130,7 @@ def _any_is_free(spans: list[tuple[int, int]]) -> bool:
         with tf.device("GPU:0"):
             claimed.append(tf.raw_ops.Empty(shape=[size // 4], dtype=tf.float32))
         # The allocator hands out all of a hole that is less than twice the request.
-        start, taken = _address(claimed[-1]), _in_use() - in_use - total
+        start, taken = _address(claimed[-1]), card.allocated_bytes() - in_use - total
         taken = min(max(taken, size), 2 * size)  # other threads allocate too
         if any(start < first + length and first < start + taken for first, length in spans):
             return True

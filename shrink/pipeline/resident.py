@@ -4,7 +4,6 @@ import gc
 import os
 
 import keras
-import tensorflow as tf
 
 from shrink import card
 from shrink.graph.assemble import optimizers_of
@@ -68,8 +67,8 @@ def foreign_bytes(model: keras.Model, original: keras.Model, device: str) -> int
     on_card = device == "gpu" and card.holds_gpu()
     if not (on_card or (device == "cpu" and os.environ.get("TF_CPU_BFC_MEM_LIMIT_IN_MB"))):
         return known if device == "cpu" else 0
-    in_use = tf.config.experimental.get_memory_info("GPU:0" if on_card else "CPU:0")["current"]
-    return max(known, int(in_use) - sum(own.values()))
+    in_use = card.allocated_bytes("GPU:0" if on_card else "CPU:0")
+    return max(known, in_use - sum(own.values()))
 
 
 def bytes_beside(workload: Workload, original: keras.Model) -> int:
@@ -78,9 +77,7 @@ def bytes_beside(workload: Workload, original: keras.Model) -> int:
     own = _storage(workload.subject)
     if _has_same_weights(workload.subject, original) and not workload.compact_optimizer:
         own |= _storage(original)
-    return max(
-        int(tf.config.experimental.get_memory_info("GPU:0")["current"]) - sum(own.values()), 0
-    )
+    return max(card.allocated_bytes() - sum(own.values()), 0)
 
 
 def how_to_free(size: int) -> str:

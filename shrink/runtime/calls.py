@@ -24,6 +24,11 @@ def run_node(node: Node, values: Values, training: bool | None) -> None:
         node.run(values, training)
     elif type(layer) in CONVOLUTIONS:
         _convolve_in_turn(node, values, training)
+    elif type(layer) is keras.layers.Embedding and x is not None and x.dtype == tf.int32:
+        # TensorFlow keeps int32 on the host, and the ids would cross to the card and back.
+        own = {node.inputs[0]: tf.cast(x, tf.int64)}
+        node.run(own, training)
+        values[node.outputs[0]] = own[node.outputs[0]]
     elif _pools_by_bands(layer, x):
         values[node.outputs[0]] = _pool_by_bands(layer, x)
     else:

@@ -116,11 +116,14 @@ def _is_own_memory(whole: tf.Tensor) -> bool:
 
 def _by_runs(write: Any, whole: tf.Tensor, part: tf.Tensor, starts: Sequence[Size]) -> tf.Tensor:
     """Contiguous runs are written many times faster than a strided slice."""
-    sizes, runs = [size_of(whole, axis) for axis in range(whole.shape.rank)], tf.constant(0)
+    sizes = [size_of(whole, axis) for axis in range(whole.shape.rank)]
+    first = runs = _index(0)
     for axis, start in enumerate(starts):
-        runs = runs[..., None] * sizes[axis] + tf.range(size_of(part, axis)) + start
-    flat = [-1, *sizes[len(starts) :]]
-    result = write(x=tf.reshape(whole, flat), i=tf.reshape(runs, [-1]), v=tf.reshape(part, flat))
+        first = first * _index(sizes[axis]) + _index(start)
+        runs = runs[..., None] * _index(sizes[axis]) + indices(size_of(part, axis))
+    # A cast right after the reshape would be moved before it, and so onto the host.
+    runs, flat = tf.cast(tf.reshape(runs, [-1]) + first, tf.int32), [-1, *sizes[len(starts) :]]
+    result = write(x=tf.reshape(whole, flat), i=runs, v=tf.reshape(part, flat))
     return tf.reshape(result, sizes)
 
 

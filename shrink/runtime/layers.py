@@ -74,6 +74,8 @@ class Int8Embedding(Int8Layer):
     def call(self, inputs: Any) -> Any:
         if inputs.dtype not in (tf.int32, tf.int64):
             inputs = keras.ops.cast(inputs, "int32")
+        if not internals.tracing_for_xla():  # int32 would go back and forth between host and card
+            inputs = keras.ops.cast(inputs, "int64")
         scale = keras.ops.take(self.scale, inputs, axis=0)
         width = self.codes.shape[1]
         if width % 2 or internals.tracing_for_xla():

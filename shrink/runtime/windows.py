@@ -62,7 +62,7 @@ class Division:
         return extent.size - self.slack * extent.unit
 
     def start(self, index: Size, extent: Extent) -> Size:
-        return smaller(index * self.step, self.slack) * extent.unit
+        return _times(smaller(_times(index, self.step), self.slack), extent.unit)
 
     def owned(self, index: Size, extent: Extent) -> tuple[Size, Size]:
         """The range of the whole tensor's positions that window `index` owns."""
@@ -76,6 +76,11 @@ class Division:
     def overlaps(self, extent: Extent) -> bool:
         covered = self.length(extent) * self.count
         return not isinstance(covered, int) or covered != extent.size
+
+
+def _times(size: Size, factor: Size) -> Size:
+    # TensorFlow turns a product with one into a copy on the card, which the host then waits for.
+    return size if isinstance(factor, int) and factor == 1 else size * factor
 
 
 def smaller(first: Size, second: Size) -> Size:

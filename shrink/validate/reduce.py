@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import psutil
-import tensorflow as tf
 
+from shrink import card
 from shrink.errors import InputError
 from shrink.estimator.profiles import profile_for
 from shrink.estimator.simulate import Simulation
@@ -44,7 +44,7 @@ def room_here() -> float:
     cap = os.environ.get("TF_CPU_BFC_MEM_LIMIT_IN_MB")
     if not cap or os.environ.get("TF_CPU_ALLOCATOR_USE_BFC", "").lower() not in ("true", "1"):
         return host_room()
-    left = int(cap) * 2**20 - tf.config.experimental.get_memory_info("CPU:0")["current"]
+    left = int(cap) * 2**20 - card.allocated_bytes("CPU:0")
     return float(min(host_room(), 0.6 * left))
 
 

@@ -131,7 +131,7 @@ def memory(
     if original is not None:
         adopt_optimizer_state(model, original)
     state = [v for optimizer in optimizers_of(model).values() for v in optimizer.variables]
-    others = _memory_info(device, "current") - sum(map(variable_bytes, [*model.variables, *state]))
+    others = card.allocated_bytes(device) - sum(map(variable_bytes, [*model.variables, *state]))
     found = Findings()
     with restored(state if original else ()), donation.guarded(model):
         found.losses.append(_step(model, workload, batch))
@@ -141,7 +141,7 @@ def memory(
             tf.config.experimental.reset_memory_stats(device)
         found.losses.append(_step(model, workload, batch))
         _evaluate_and_predict(model, workload, schedule, batch)
-        peak = _memory_info(device, "peak")
+        peak = card.allocated_bytes(device, "peak")
     found.peak_bytes = peak - max(others, 0) if peak else None
     return found
 
@@ -154,13 +154,6 @@ def _evaluate_and_predict(
         model.evaluate(x, y, workload.batch_size, verbose=0, sample_weight=weights)
         rows = 1 if schedule.head_rows else schedule.micro_rows or workload.batch_size
         model.predict_on_batch(keras.tree.map_structure(lambda part: part[:rows], x))
-
-
-def _memory_info(device: str, key: str) -> int:
-    try:
-        return int(tf.config.experimental.get_memory_info(device)[key])
-    except ValueError:  # the CPU's default allocator keeps no statistics
-        return 0
 
 
 def _step(model: keras.Model, workload: Workload, batch: Any) -> float:

@@ -8,8 +8,6 @@ from tests import dry_gpu
 from tests.gpu.steps import CASES
 
 pytestmark = pytest.mark.parametrize("name", CASES)
-# TensorFlow keeps int32 on the host, so ids and labels cross several times, in plain Keras too.
-_BATCHES = {"chunk": 4.5, "int8": 4.5}
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["graph", "xla"])
@@ -23,7 +21,7 @@ def test_the_step_stays_on_the_card_and_moves_about_one_batch(steps, name):
     assert step.passes == [name] and CASES.keys() == load_passes().keys()
     assert step.on_the_host == set() and step.moved.launches > 0
     moved = step.moved.bytes_to_card + step.moved.bytes_to_host
-    assert 0.5 * step.batch_bytes <= moved <= _BATCHES.get(name, 1.5) * step.batch_bytes
+    assert 0.5 * step.batch_bytes <= moved <= 1.5 * step.batch_bytes
 
 
 def test_the_estimate_is_near_the_allocators_peak(steps, name):
