@@ -1,5 +1,7 @@
 """Replay a program as XLA compiles it: lower, fuse, schedule, and assign buffers."""
 
+from collections.abc import Iterable
+
 from shrink.estimator import schedules
 from shrink.estimator.allocators import heap_gaps
 from shrink.estimator.costs import roofline
@@ -61,6 +63,14 @@ class _Assignment:
         self.behind = behind = schedules.originals(computation)
         self.last = {behind.get(v, v): i for i, kernel in enumerate(order) for v in kernel.reads}
         self.last.update((behind.get(value, value), len(order)) for value in computation.results)
+        # Only an explicit update overwrites part of a tuple. A library call returns one, with its
+        # workspace. From Ampere on some matrix products do not, which is ignored.
+        self.in_tuples = {
+            value
+            for kernel in order
+            if len(kernel.outputs) > 1 or kernel.kind in (Kind.OPAQUE, Kind.BARRIER)
+            for value in kernel.outputs
+        }
         self.first_read: dict[Value, int] = {}
         self.places = _places(computation, behind)
         self.occupants = {place: place for place in self.places.values()}
@@ -71,14 +81,15 @@ class _Assignment:
         for index, kernel in enumerate(self.order):
             if kernel.source.backward and trace.boundary is None:
                 trace.boundary = trace.tick()
-            if kernel.kind is Kind.BARRIER:
-                continue
             inputs = dict.fromkeys(self.behind.get(value, value) for value in kernel.reads)
+            dying = {value: None for value in inputs if self.last[value] == index}
+            if kernel.kind is Kind.BARRIER:
+                self._free(dying)
+                continue
             for value in inputs:
                 self.first_read.setdefault(value, trace.now)
                 if buffer := self._buffer(value):
                     buffer.last_read = trace.now
-            dying = {value: None for value in inputs if self.last[value] == index}
             for position in range(len(kernel.outputs)):
                 self._house(kernel, position, index, dying)
             if kernel.scratch:
@@ -86,11 +97,14 @@ class _Assignment:
                 trace.allocate(Buffer(kernel.scratch, workspace, "scratch")).end = trace.tick()
             if kernel in inner:
                 trace.splice(inner[kernel])
-            for value in (*dying, *(r for r in kernel.outputs if r not in self.last)):
-                if value in self.held:
-                    self.held[value].end = trace.tick()
+            self._free([*dying, *(r for r in kernel.outputs if r not in self.last)])
         trace.results = [self._buffer(self.behind.get(v, v)) for v in self.computation.results]
         return trace
+
+    def _free(self, values: Iterable[Value]) -> None:
+        for value in values:
+            if value in self.held:
+                self.held[value].end = self.trace.tick()
 
     def _buffer(self, value: Value) -> Buffer | None:
         return self.arguments.get(value) or self.held.get(value)
@@ -98,7 +112,8 @@ class _Assignment:
     def _house(self, kernel: Kernel, position: int, index: int, dying: dict[Value, None]) -> None:
         result = kernel.outputs[position]
         updated = kernel.updates[position : position + 1]
-        choices = updated or [value for value in kernel.reads if value in kernel.aligned]
+        aligned = kernel.aligned - self.in_tuples
+        choices = updated or [value for value in kernel.reads if value in aligned]
         donors = [self.behind.get(value, value) for value in choices]
         donors = [value for value in donors if value in dying and value.bytes == result.bytes]
         place = self.places.get(result)

@@ -54,7 +54,7 @@ def matmul(emitter: Emitter, node: Node, inputs: list[Value]) -> Value:
         orders, reordered = einsum_layouts(node)
         inputs = [emitter.copy(v, o) if o else v for v, o in zip(inputs, orders, strict=True)]
     if node.type == "MatMul" and _pads_to_split(node):
-        inputs = [emitter.copy(value, ("split", node)) for value in inputs]
+        inputs = [emitter.copy(v, ("split", node), v.like((v.size + 1,))) for v in inputs]
     facts = {"flops": node_flops(node), "scratch": _CUBLAS_WORKSPACE}
     (product,) = emitter.emit(Kind.OPAQUE, inputs, node.outputs, **facts).outputs
     return emitter.copy(product, "result") if reordered else product
