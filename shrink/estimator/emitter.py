@@ -8,7 +8,6 @@ from shrink.estimator import kinds
 from shrink.estimator.kernels import Kernel, Kind
 from shrink.estimator.program import Node, Program, Shape, Value
 
-_SHORT_REDUCTION = 16  # below this many terms, XLA sums in a plain loop
 # Each reader would branch on its index, so XLA seldom gives these to more than one.
 _CONCATENATIONS = ("ConcatV2", "Pack")
 
@@ -29,9 +28,6 @@ class Shared:
     layouts: bool
     channels_first: set[Value] = field(default_factory=set)
     lists: dict[Value, TensorList] = field(default_factory=dict)
-    # A convolution's layout spreads back through a loop's slices, to the tensor that they cut.
-    cut_from: dict[Value, Value] = field(default_factory=dict)
-    turned_whole: set[Value] = field(default_factory=set)
 
 
 class Emitter:
@@ -82,10 +78,6 @@ class Emitter:
         kernel = self.emit(Kind.LOOP, inputs, [like], costly=self.node.type in _CONCATENATIONS)
         if part or self.node.type in kinds.SLICES:
             kernel.reads[inputs[0]] = like.bytes
-            if len(like.shape) > 2 and inputs[0] not in self.producers:
-                self.shared.cut_from[kernel.outputs[0]] = inputs[0]
-        if whole := self.shared.cut_from.get(inputs[0]):
-            self.shared.cut_from[kernel.outputs[0]] = whole
         if len(like.shape) > 2 and not self.shared.channels_first.isdisjoint(inputs):
             self.shared.channels_first.add(kernel.outputs[0])
         return kernel.outputs[0]
@@ -114,8 +106,6 @@ class Emitter:
     def reduce(self, inputs: list[Value], like: Value) -> Value:
         if inputs[0].size == like.size and len(inputs) == 1 and inputs[0].dtype == like.dtype:
             return inputs[0]
-        if inputs[0].size < _SHORT_REDUCTION * like.size:
-            return self.move(inputs, like)
         return self.emit(Kind.REDUCTION, inputs, [like]).outputs[0]
 
     def update(self, target: Value, changes: list[Value]) -> Value:

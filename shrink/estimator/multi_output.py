@@ -86,7 +86,7 @@ class _Joiner:
         for value in kernel.reads:
             del self.readers[value][kernel]
             self.readers[value][into] = None
-        # XLA seldom lets such a kernel overwrite a temporary, so it is taken never to.
+        # Such a kernel overwrites a temporary only at times, so it is taken never to.
         crosswise = (kernel.reads.keys() - kernel.aligned) | (into.reads.keys() - into.aligned)
         aligned = (kernel.aligned | into.aligned) - crosswise
         into.aligned = {value for value in aligned if value not in self.producers}
