@@ -47,7 +47,7 @@ class Piece:
         for axis, extent in placement.items():
             division = self.divisions[axis]
             if division.overlaps(extent):
-                first, last = map(_index, division.owned(self.index(axis), extent))
+                first, last = map(as_index, division.owned(self.index(axis), extent))
                 positions = self.positions(part, axis, placement)
                 inside = (positions >= first) & (positions < last)
                 mask = inside if mask is None else mask & inside
@@ -56,7 +56,7 @@ class Piece:
     def positions(self, part: tf.Tensor, axis: int, placement: Placement) -> tf.Tensor:
         """Where `part` lies in the whole along `axis`, shaped to broadcast to it."""
         shape = [-1 if other == axis else 1 for other in range(part.shape.rank)]
-        start = _index(self.start(axis, placement))
+        start = as_index(self.start(axis, placement))
         return tf.reshape(indices(size_of(part, axis)), shape) + start
 
     def keep_owned(self, part: tf.Tensor, placement: Placement, other: Any = None) -> tf.Tensor:
@@ -74,10 +74,10 @@ class Piece:
 
 
 def indices(count: Size) -> tf.Tensor:
-    return tf.range(_index(count))
+    return tf.range(as_index(count))
 
 
-def _index(value: Size) -> tf.Tensor:
+def as_index(value: Size) -> tf.Tensor:
     """Without XLA, TensorFlow computes with int32 on the host, and would copy each mask over."""
     return tf.cast(value, tf.int32 if internals.tracing_for_xla() else tf.int64)
 
@@ -117,10 +117,10 @@ def _is_own_memory(whole: tf.Tensor) -> bool:
 def _by_runs(write: Any, whole: tf.Tensor, part: tf.Tensor, starts: Sequence[Size]) -> tf.Tensor:
     """Contiguous runs are written many times faster than a strided slice."""
     sizes = [size_of(whole, axis) for axis in range(whole.shape.rank)]
-    first = runs = _index(0)
+    first = runs = as_index(0)
     for axis, start in enumerate(starts):
-        first = first * _index(sizes[axis]) + _index(start)
-        runs = runs[..., None] * _index(sizes[axis]) + indices(size_of(part, axis))
+        first = first * as_index(sizes[axis]) + as_index(start)
+        runs = runs[..., None] * as_index(sizes[axis]) + indices(size_of(part, axis))
     # A cast right after the reshape would be moved before it, and so onto the host.
     runs, flat = tf.cast(tf.reshape(runs, [-1]) + first, tf.int32), [-1, *sizes[len(starts) :]]
     result = write(x=tf.reshape(whole, flat), i=runs, v=tf.reshape(part, flat))

@@ -464,6 +464,25 @@ def is_started() -> bool:
     return bool(context.context()._initialized)
 
 
+@contextlib.contextmanager
+def without_swapping() -> Iterator[None]:
+    """Near a card's limit, the graph optimizer sends activations to the host and back in each step.
+
+    It goes by its own estimate of the peak, which is far too high for a step that has a plan.
+    """
+    runtime = context.context()
+    usual = runtime.function_call_options
+    if runtime.num_gpus():
+        config = tf.compat.v1.ConfigProto.FromString(usual.config_proto_serialized)
+        rewriter = config.graph_options.rewrite_options
+        rewriter.memory_optimization = rewriter.MANUAL
+        runtime.function_call_options = context.FunctionCallOptions(usual.executor_type, config)
+    try:
+        yield
+    finally:
+        runtime.function_call_options = usual
+
+
 def wrapped_function(wrapper: Any) -> tuple[Any, dict[str, Any]]:
     """The function inside a stock loss or metric, if there is one, and its keywords."""
     function = getattr(wrapper, "fn", None) or getattr(wrapper, "_fn", None)

@@ -316,6 +316,7 @@ def _check_batch_size(
 def _watching(model: keras.Model, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Once sizes vary, Keras's trace knows none of them, so each batch is looked at on its way."""
 
+    @internals.without_swapping()
     def watched(batches: Any) -> Any:
         is_distributed = isinstance(batches, tf.distribute.DistributedIterator)
         specs = tf.nest.flatten(batches.element_spec) if hasattr(batches, "element_spec") else []

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import keras
 import tensorflow as tf
 
-from shrink.runtime.grid import loop
+from shrink.runtime.grid import as_index, indices, loop
 from shrink.runtime.internals import tracing_for_xla
 from shrink.runtime.update_rules import Gradient, Rule
 
@@ -27,7 +27,7 @@ class Rows:
     is_whole: bool = False
 
     def indices(self) -> tf.Tensor:
-        return self.start + tf.range(self.count)
+        return as_index(self.start) + indices(self.count)
 
     def of(self, tensor: tf.Tensor, axis: int = 0) -> tf.Tensor:
         if self.is_whole:
@@ -151,7 +151,7 @@ def gradient_rows(gradient: tf.Tensor | tf.IndexedSlices, rows: Rows) -> Gradien
     """The dense block of a dense or sparse gradient."""
     if not isinstance(gradient, tf.IndexedSlices):
         return Gradient.of(rows.of(gradient))
-    places = tf.cast(gradient.indices, tf.int32) - rows.start
+    places = as_index(gradient.indices) - as_index(rows.start)
     places = tf.where(places < rows.count, places, -1)  # negative places are dropped
 
     def spread(values: tf.Tensor) -> tf.Tensor:

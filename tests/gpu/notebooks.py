@@ -11,6 +11,7 @@ from keras import layers
 import shrink
 from shrink.pipeline import bench
 from shrink.validate import reduce
+from tests import dry_gpu
 
 SIDE = 256
 reduce._COMFORTABLE_BYTES = 2e8  # so that the comparison on the CPU is quick
@@ -82,6 +83,22 @@ def with_a_hopeful_estimate():
     del model
     gc.collect()
     return found
+
+
+def batches_moved_near_the_limit():
+    model = keras.Sequential([keras.Input((256,))])
+    for _ in range(3):
+        for layer in (layers.Dense(4096), layers.BatchNormalization(), layers.ReLU()):
+            model.add(layer)
+    model.add(layers.Dense(1))
+    model.compile("sgd", "mse", jit_compile=False)
+    x, y = np.zeros((2**14, 256), "float32"), np.zeros((2**14, 1), "float32")
+    small = shrink.rewrite(model, batch_size=len(x), allow="exact", validate=False)
+    small.fit(x, y, len(x), verbose=0)
+    before = dry_gpu.counters()
+    small.fit(x, y, len(x), verbose=0)
+    moved = dry_gpu.counters() - before
+    return (moved.bytes_to_card + moved.bytes_to_host) / (x.nbytes + y.nbytes)
 
 
 def on_two_cards():

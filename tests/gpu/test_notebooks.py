@@ -43,5 +43,9 @@ def test_each_of_two_mirrored_cards_stays_within_the_plan():
     assert all(0.5 < peak / report["after"]["peak_bytes"] < 1.07 for peak in peaks)
 
 
+def test_tensorflow_does_not_swap_a_planned_step_to_the_host():
+    assert 0.5 < in_notebook("batches_moved_near_the_limit") < 1.5
+
+
 def test_a_failed_evaluation_costs_no_weights():
     assert in_notebook("after_evaluate_ran_out")["known"]
