@@ -13,6 +13,7 @@ from collections import Counter, deque
 from shrink.estimator import grappler, kinds
 from shrink.estimator.allocators import pad_as_bfc
 from shrink.estimator.costs import node_seconds
+from shrink.estimator.layouts import add_transposes
 from shrink.estimator.profiles import Profile
 from shrink.estimator.program import Node, Program, Value
 from shrink.estimator.scratch import scratch_bytes
@@ -36,6 +37,8 @@ def execute(program: Program, profile: Profile) -> Trace:
         seconds[node.backward] += node_seconds(node, profile)
     is_split = any(node.backward for node in program.nodes)
     grappler.rewrite(program)
+    if profile.device == "gpu" and not is_split:
+        add_transposes(program)
     graph = _Graph(program, profile)
     traces = []
     for seed in range(_RACES if profile.threads > 1 and not is_split else 1):

@@ -8,7 +8,7 @@ import numpy as np
 
 from shrink.estimator import kinds
 from shrink.estimator.cache_size import working_set_3d
-from shrink.estimator.geometry import convolution_parts, einsum_layouts
+from shrink.estimator.geometry import convolution_parts, einsum_layouts, uneven_padding
 from shrink.estimator.profiles import Profile
 from shrink.estimator.program import Node
 from shrink.runtime.convolution import WORKING_SET
@@ -103,11 +103,22 @@ def _needs_shuffle(node: Node) -> bool:
 def _on_a_gpu(node: Node) -> int:
     if node.type in ("Softmax", "LogSoftmax"):  # the maxima and the sums, each at the full size
         return node.outputs[0].bytes + node.outputs[0].size * max(node.outputs[0].itemsize, 4)
-    if node.type in ("AvgPoolGrad", "AvgPool3DGrad"):  # cuDNN asks for an input and an output
+    if node.type == "AvgPoolGrad":  # cuDNN asks for an input and an output
         return node.outputs[0].bytes + node.inputs[1].bytes
-    if node.type in kinds.CONVOLUTIONS and not node.type.startswith("Depthwise"):
-        # Each operand and the result may pass through a copy in cuDNN's layout.
-        return sum(value.bytes for value in convolution_parts(node))
+    if node.type in ("AvgPool3D", "MaxPool3D"):  # both, in cuDNN's layout
+        return node.inputs[0].bytes + node.outputs[0].bytes
+    if node.type in ("AvgPool3DGrad", "MaxPool3DGrad"):  # and their gradients too
+        return 2 * (node.outputs[0].bytes + node.inputs[-1].bytes)
+    if node.type in kinds.CONVOLUTIONS:
+        # The kernel is copied into cuDNN's order, and an input's gradient is made in a temporary.
+        image, kernel, output = convolution_parts(node)
+        padded = uneven_padding(node, image, kernel, output)
+        temporary = image.bytes if node.type in kinds.INPUT_GRADIENTS else 0
+        return kernel.bytes + temporary + (image.like(padded).bytes if padded else 0)
+    if node.type == "MirrorPadGrad":
+        return node.inputs[0].bytes
+    if node.type == "TopKV2":  # sorts whole rows, with two buffers of values and three of indices
+        return 2 * node.inputs[0].bytes + 3 * 4 * node.inputs[0].size
     if node.type.startswith("CudnnRNN") and len(node.inputs) > 3:
         # The workspace holds the gates, or their gradients, for every step.
         steps_and_rows, units = node.inputs[0].shape[:2], node.inputs[1].shape[-1]
