@@ -20,7 +20,9 @@ def twins(make):
 def assert_same_training(plain, small, *batches):
     start = plain.get_weights()
     for batch in batches * 2:
-        expected, found = (m.train_on_batch(*batch, return_dict=True) for m in (plain, small))
+        logs = (m.train_on_batch(*batch, return_dict=True) for m in (plain, small))
+        # Keras 3.13 gives arrays, which `approx` refuses in a dict.
+        expected, found = (keras.tree.map_structure(float, each) for each in logs)
         assert found == pytest.approx(expected, rel=1e-3, abs=1e-6)
     for weight, before, after in zip(small.weights, start, plain.get_weights(), strict=True):
         gap = np.linalg.norm(weight.numpy() - after)
