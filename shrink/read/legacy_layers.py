@@ -90,7 +90,7 @@ def make_layer(
     quantizers = config.pop("fake_quantization", {})
     _settle_dtype(config)
     if (custom := reading.custom(kind) or internals.application_layer(kind)) is not None:
-        return _quantized(Recipe(_custom_layer(custom, kind, config)), None, quantizers, reading)
+        return _finished(Recipe(_custom_layer(custom, kind, config)), [], quantizers, reading)
     cls = getattr(layers, _CLASSES.get(kind, kind), None)
     is_local = kind in ("LocallyConnected1D", "LocallyConnected2D")
     if not is_local and not derives_from(cls, keras.Layer):
@@ -101,8 +101,9 @@ def make_layer(
     _note_training_changes(config, origin, reading)
     config = {_RENAMED.get(kind, {}).get(key, key): value for key, value in config.items()}
     config = {**_OLD_DEFAULTS.get(kind, {}), **config}
+    steps = _activation_apart(cls, config)
     if is_local:
-        return _locally_connected(config, shape)
+        return _finished(_locally_connected(config, shape), steps, {}, reading)
     accepted = accepted_arguments(cls)
     if "data_format" in accepted:
         config["data_format"] = config.get("data_format") or "channels_last"
@@ -113,7 +114,8 @@ def make_layer(
             f"The file does not hold the vocabulary of the layer {config.get('name')!r} in a form "
             "that shrink reads. Open it with tf-keras, and save it as a .keras file."
         )
-    late_activation = config.pop("activation", None) if "pre_activation" in quantizers else None
+    if "pre_activation" in quantizers and not steps:
+        steps = [layers.Activation(config.pop("activation", None))]
 
     before, after, keywords = [], [], {}
     name, dtype = config.get("name"), config.get("dtype")
@@ -137,7 +139,7 @@ def make_layer(
                 f"Write a class {kind} that does, and pass it with --custom-objects."
             )
     recipe = Recipe(_construct(cls, config), before, after, keywords)
-    return _quantized(recipe, late_activation, quantizers, reading)
+    return _finished(recipe, steps, quantizers, reading)
 
 
 def _construct(cls: Any, config: Config) -> keras.Layer:
@@ -190,7 +192,8 @@ def _argument(key: str, value: Any, origin: Origin, reading: Reading) -> Any:
 
 def _activation(value: Any, origin: Origin, reading: Reading) -> Any:
     if isinstance(value, dict):
-        return make_layer(value["class_name"], value["config"], None, origin, reading).layer
+        recipe = make_layer(value["class_name"], value["config"], None, origin, reading)
+        return layers.Pipeline([recipe.layer, *recipe.after]) if recipe.after else recipe.layer
     if (custom := reading.custom(value)) is not None:
         return custom
     if value == "hard_sigmoid" and origin.major < 3:
@@ -200,6 +203,37 @@ def _activation(value: Any, origin: Origin, reading: Reading) -> Any:
         return keras.activations.get(_ACTIVATIONS.get(value, value))
     except ValueError:
         raise unknown("activation", value) from None
+
+
+@functools.cache
+def _pipeline_starts_training() -> bool:
+    """Whether a Pipeline that is told no mode puts the layers after it in training mode."""
+    seen = []
+
+    class Witness(keras.Layer):
+        def call(self, inputs: Any, training: bool | None = None) -> Any:
+            seen.append(training)
+            return inputs
+
+    inputs = keras.Input((1,), name="inputs")
+    pipeline = layers.Pipeline([layers.Identity(name="same")], name="pipeline")
+    outputs = Witness(name="after")(pipeline(inputs))
+    keras.Model(inputs, outputs, name="probe")(keras.ops.zeros((1, 1)))
+    return bool(seen[-1])
+
+
+def _activation_apart(cls: Any, config: Config) -> list[keras.Layer]:
+    """Takes a Pipeline out of `config`, as layers, where it would change the mode of `model(x)`."""
+    activation = config.get("activation")
+    if not isinstance(activation, layers.Pipeline) or not _pipeline_starts_training():
+        return []
+    mode = inspect.signature(cls.call).parameters.get("training") if cls else None
+    if mode is not None and mode.default is False:
+        return []  # a recurrent layer has settled the mode by then
+    config["activation"] = "linear"
+    steps, penalty = list(activation.layers), config.pop("activity_regularizer", None)
+    steps[-1].activity_regularizer = keras.regularizers.get(penalty)
+    return steps
 
 
 @functools.cache
@@ -247,19 +281,23 @@ def _locally_connected(config: Config, shape: Any) -> Recipe:
     return Recipe(dense, before=[keras.Model(inputs, patches)])
 
 
-def _quantized(recipe: Recipe, activation: Any, quantizers: Config, reading: Reading) -> Recipe:
-    """Round activations where quantization-aware training did."""
+def _finished(
+    recipe: Recipe, activation: list[keras.Layer], quantizers: Config, reading: Reading
+) -> Recipe:
+    """Add the layers of a separate activation, and round where quantization-aware training did."""
+    for number, step in enumerate(activation):
+        step.name = f"{recipe.layer.name}_activation_{number}"
     for place in ("pre_activation", "post_activation", "output"):
         if place in quantizers:
             kwargs = {"inputs": {"input": 0}, **quantizers[place]}
             call = {"function": "quantization.fake_quant_with_min_max_args", "kwargs": kwargs}
             recipe.after.append(TensorFlowOp(json.dumps(call), keeps_mask=True))
             reading.note(legacy_ops.NEEDS_SHRINK)
-            if place == "pre_activation":
-                recipe.after.append(layers.Activation(activation))
-            else:
+            if place != "pre_activation":
                 span = (quantizers[place]["min"], quantizers[place]["max"])
                 reading.quantization_ranges[recipe.layer.name] = span
+        if place == "pre_activation":
+            recipe.after += activation
     if recipe.after:
         recipe.after[-1].name = recipe.layer.name + OUTPUT_SUFFIX
     return recipe

@@ -82,6 +82,28 @@ def test_the_old_hard_sigmoid_survives_saving_with_stock_keras(converted, tmp_pa
     )
 
 
+@pytest.mark.parametrize(
+    "gate",
+    [
+        lambda: layers.Dense(3, "hard_sigmoid", activity_regularizer="l2"),
+        lambda: layers.Activation("hard_sigmoid"),
+        lambda: layers.Conv1D(3, 2, activation="hard_sigmoid"),
+        lambda: layers.LocallyConnected1D(3, 2, activation="hard_sigmoid"),
+        lambda: layers.TimeDistributed(layers.Dense(3, "hard_sigmoid")),
+        lambda: layers.SimpleRNN(3, "hard_sigmoid"),
+    ],
+)
+def test_the_old_hard_sigmoid_leaves_a_plain_call_at_inference(converted, tmp_path, gate):
+    stack = [gate(), layers.ReLU(name="re_lu"), layers.BatchNormalization(), layers.Dropout(0.5)]
+    old = tf_keras.Sequential([tf_keras.Input((4, 3)), *stack])
+    model = converted(old).model
+    model.save(tmp_path / "new.keras")
+    x = np.random.default_rng(0).normal(size=(1, 4, 3)).astype("float32")
+    for new in (model, keras.saving.load_model(tmp_path / "new.keras")):
+        np.testing.assert_allclose(new(x), old(x), atol=1e-5)
+        np.testing.assert_allclose(new.losses, old.losses, rtol=1e-5)
+
+
 def test_a_conversion_that_answers_differently_names_the_first_layer_that_differs(
     converted, monkeypatch
 ):
