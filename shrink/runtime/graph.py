@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shrink.runtime import internals
+from shrink.runtime import internals, masks
 from shrink.runtime.tracing import Trace
 
 
@@ -56,6 +56,8 @@ class Node:
     outputs: tuple[int, ...]
     fixed_training: bool | None  # set where the graph, and not the caller, decides the mode
     is_told_mode: bool = True
+    # Keras 3.13 adds it to a Sequential to make a mask, under a new name at each loading.
+    is_implied: bool = False
 
     @property
     def variables(self) -> list[keras.Variable]:
@@ -89,9 +91,14 @@ class Node:
 
 
 class Graph:
-    """The calls of a Functional or Sequential model, in the order in which Keras makes them."""
+    """The calls of a Functional or Sequential model, in the order in which Keras makes them.
 
-    def __init__(self, model: keras.Model) -> None:
+    With the `planned` names of its nodes, nested models are opened as they were for that plan.
+    """
+
+    def __init__(self, model: keras.Model, planned: Sequence[str] = ()) -> None:
+        self._planned = planned
+        self.sequentials: set[str] = set()  # the prefixes of their nodes' names
         self.nodes: list[Node] = []
         self.tensors: list[keras.KerasTensor] = []  # for shapes and dtypes
         self._calls: Counter[str] = Counter()
@@ -129,6 +136,9 @@ class Graph:
         self, model: keras.Model, inputs: tuple[int, ...], prefix: str, training: bool | None
     ) -> tuple[int, ...]:
         self._opened.append((model, internals.functional(model)))
+        listed = set(map(id, model.layers))
+        if isinstance(model, keras.Sequential):
+            self.sequentials.add(prefix)
         slots = {id(tensor): slot for tensor, slot in zip(model.inputs, inputs, strict=True)}
 
         def to_slot(item: Any) -> Any:
@@ -145,23 +155,35 @@ class Graph:
             self._calls[name] += 1
             if self._calls[name] > 1:
                 name += f"#{self._calls[name]}"
-            if self._can_open(operation, arguments, used):
-                made = self._open(operation, used, name + "/", fixed)
+            given = tuple(a.index for a in keras.tree.flatten(arguments[0]) if isinstance(a, Slot))
+            can_open = self._can_open(operation, arguments, given)
+            can_open = can_open and name not in self._planned
+            if can_open and given != used and not self._planned:  # it is passed a mask
+                can_open = masks.is_redundant(model, operation, args, kwargs["mask"])
+            if can_open:
+                made = self._open(operation, given, name + "/", fixed)
             else:
                 made = tuple(self._number(tensor) for tensor in results)
-                self.nodes.append(Node(name, operation, arguments, used, made, fixed))
+                implied = prefix in self.sequentials and id(operation) not in listed
+                self.nodes.append(
+                    Node(name, operation, arguments, used, made, fixed, is_implied=implied)
+                )
             slots.update(zip(map(id, results), made, strict=True))
         return tuple(slots[id(tensor)] for tensor in model.outputs)
 
     def _can_open(self, operation: Any, arguments: Any, used: tuple[int, ...]) -> bool:
-        """Whether calling the nested model is the same as making its calls."""
+        """Whether calling the nested model is the same as making its calls, masks aside."""
         if not internals.is_stock_graph(operation) or operation.activity_regularizer is not None:
             return False
         if type(operation).__call__ is not keras.Model.__call__:
             return False
         args, kwargs = arguments
-        extras = [value for key, value in kwargs.items() if key != "training"]
+        extras = [value for key, value in kwargs.items() if key not in ("training", "mask")]
         if len(args) != 1 or any(value is not None for value in keras.tree.flatten(extras)):
+            return False
+        if not all(
+            m is None or isinstance(m, Slot) for m in keras.tree.flatten(kwargs.get("mask"))
+        ):
             return False
         graph: Any = internals.functional(operation)
         if isinstance(args[0], dict) != isinstance(graph.input, dict):

@@ -147,6 +147,13 @@ def layer_calls(model: keras.Model) -> Iterator[tuple[Any, tuple[Any, ...], dict
                 yield node.operation, node.arguments.args, node.arguments.kwargs, node.outputs
 
 
+def origin_of(tensor: keras.KerasTensor) -> tuple[Any, tuple[Any, ...], dict[str, Any], int]:
+    """The operation that made `tensor`, its arguments and keywords, and which result it is."""
+    operation, call, result = tensor._keras_history
+    arguments = operation._inbound_nodes[call].arguments
+    return operation, arguments.args, arguments.kwargs, result
+
+
 def all_layers(operation: Any) -> list[keras.Layer]:
     """A layer and the layers inside it. Empty for a bare operation."""
     return operation._flatten_layers() if isinstance(operation, keras.Layer) else []

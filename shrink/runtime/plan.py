@@ -1,6 +1,7 @@
 """How a rewritten model runs its layers. This is the data that a `.keras` file stores."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 # Format 1 lacks `Block.count`, `Allowance.whole_outputs`, `Plan.inputs`, `Plan.without_cudnn` and
@@ -67,6 +68,25 @@ class Plan:
     inputs: str | None = None
     # The layers with `use_cudnn=False`, which Keras does not save. It is filled in on saving.
     without_cudnn: tuple[str, ...] = ()
+
+    def renamed(self, names: Sequence[str | None]) -> "Plan":
+        """The plan with these names in place of its order's. A node whose name is None is gone."""
+
+        def at(position: int) -> int:
+            return sum(name is not None for name in names[:position])
+
+        def moved(blocks: Sequence[Block]) -> tuple[Block, ...]:
+            return tuple(
+                replace(block, start=at(block.start), stop=at(block.stop), inner=moved(block.inner))
+                for block in blocks
+                if at(block.start) < at(block.stop)
+            )
+
+        head = self.schedule.head_start
+        schedule = replace(
+            self.schedule, blocks=moved(self.schedule.blocks), head_start=head and at(head)
+        )
+        return replace(self, schedule=schedule, order=tuple(filter(None, names)))
 
     def to_config(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}

@@ -1,6 +1,7 @@
 """Runs a model by its plan, as far as the plan is still exact for it."""
 
 import dataclasses
+import itertools
 from typing import Any
 
 import keras
@@ -22,7 +23,11 @@ class Runner:
 
     def __init__(self, model: keras.Model, plan: Plan, *, has_graph: bool, own_step: bool) -> None:
         self._model, self._plan, self._has_graph, self._own_step = model, plan, has_graph, own_step
-        self._executor = Executor(Graph(model), plan) if has_graph else None
+        self._executor: Executor | None = None
+        if has_graph:
+            graph = Graph(model, plan.order)
+            self._plan = _with_implied_nodes(plan, graph)
+            self._executor = Executor(graph, self._plan)
         self._calls: dict[Any, Executor] = {}  # for a model with a `call` of its own
         self._objectives: dict[Any, Objective] = {}
         self.requested_jit: bool | str = "auto"
@@ -52,7 +57,10 @@ class Runner:
             return None
         graph = Graph(self._model)
         pairs = zip(old.graph.nodes, graph.nodes, strict=False)
-        same = (a.operation is b.operation and a.inputs == b.inputs for a, b in pairs)
+        same = (
+            (a.operation is b.operation or (a.is_implied and b.is_implied)) and a.inputs == b.inputs
+            for a, b in pairs
+        )
         kept = next((i for i, is_same in enumerate([*same, False]) if not is_same), 0)
         blocks = tuple(block for block in self._plan.schedule.blocks if block.stop <= kept)
         schedule = dataclasses.replace(
@@ -217,6 +225,23 @@ class Runner:
 def has_free_size(model: keras.Model) -> bool:
     inputs = model.inputs if internals.functional(model) else ()
     return any(None in tensor.shape[1:] for tensor in inputs)
+
+
+def _with_implied_nodes(plan: Plan, graph: Graph) -> Plan:
+    """A loaded Sequential's masks are made by nodes of other names, or on a later Keras by none."""
+    if not plan.order:
+        return plan
+
+    def prefix(name: str) -> str:
+        return name[: name.rfind("/") + 1]
+
+    names: dict[str, str | None] = {n.name: n.name for n in graph.nodes if not n.is_implied}
+    for place in graph.sequentials:
+        old = [name for name in plan.order if name not in names and prefix(name) == place]
+        new = [node.name for node in graph.nodes if node.is_implied and prefix(node.name) == place]
+        if len(new) in (0, len(old)):
+            names.update(itertools.zip_longest(old, new))
+    return plan.renamed([names.get(name, name) for name in plan.order])
 
 
 def _as_tensors(values: Any) -> Any:

@@ -51,6 +51,7 @@ def test_a_graph_can_be_read(model):
     assert isinstance(internals.functional(model), internals.Functional)
     assert internals.is_stock_graph(model) and internals.all_layers(model)[-1] is layer
     assert arguments[0] is model.inputs[0] and results[0] is model.outputs[0]
+    assert internals.origin_of(results[0]) == (layer, arguments, {}, 0)
     assert internals.standardize_inputs(model, np.ones((2, 3)))[0].dtype == tf.float32
     assert tuple(internals.built_shape(layer)) == (None, 3)
     internals.name_operation(results[0], "renamed")
