@@ -89,6 +89,8 @@ def main() -> int:
     every_plan = [facts for rows in plans.values() for facts in rows]
     failures = sum("error" in facts for facts in every_plan)
     print(f"\n{len(every_plan)} plans were tried, and {failures} of them failed.")
+    if moved := [facts["batches_moved"] for facts in every_plan if "batches_moved" in facts]:
+        print(f"A step of theirs moved at most {max(moved)} batches between host and card.")
     return int(failures > 0)
 
 

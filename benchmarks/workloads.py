@@ -294,7 +294,7 @@ def squeeze_excite(small: bool) -> Case:
     return _case(_classify(inputs, x), 16 if small else 64)
 
 
-@_group("held out")
+@_group("tuning")
 def patch_mixer(small: bool) -> Case:
     side, width = (64, 96) if small else (224, 512)
     inputs = keras.Input((side, side, 3))
@@ -316,7 +316,7 @@ def video(small: bool) -> Case:
     return _case(_classify(inputs, x), 8 if small else 16, optimizer="sgd")
 
 
-@_group("held out")
+@_group("tuning")
 def inception(small: bool) -> Case:
     width = 16 if small else 64
     inputs = keras.Input((48, 48, 3) if small else (150, 150, 3))
@@ -346,7 +346,7 @@ def segmenter(small: bool) -> Case:
     return _case(keras.Model(inputs, L.Conv2D(21, 1, activation="softmax")(x)), 12)
 
 
-@_group("held out")
+@_group("tuning")
 def forecaster(small: bool) -> Case:
     side, width = (24, 12) if small else (64, 64)
     recurrent = L.ConvLSTM2D(width, 3, padding="same", return_sequences=True)
@@ -363,7 +363,7 @@ def speech(small: bool) -> Case:
     return _case(model, 64)
 
 
-@_group("held out")
+@_group("tuning")
 def style_transfer(small: bool) -> Case:
     width = 16 if small else 64
     inputs = keras.Input((96, 96, 3) if small else (384, 384, 3))
@@ -374,14 +374,14 @@ def style_transfer(small: bool) -> Case:
     return _case(keras.Model(inputs, _same(3, activation="sigmoid")(x)), 16, "huber")
 
 
-@_group("held out")
+@_group("tuning")
 def point_cloud(small: bool) -> Case:
     layers = [L.Dense(width, activation="relu") for width in (64, 128, 256 if small else 1_024)]
     head = L.GlobalMaxPooling1D(), L.Dense(128, activation="relu"), L.Dense(40, "softmax")
     return _case(_chain((1_024 if small else 8_192, 3), *layers, *head), 32 if small else 64)
 
 
-@_group("held out")
+@_group("tuning")
 def keyword_spotter(small: bool) -> Case:
     width, frames = (24, 200) if small else (128, 800)
     layers = [_same(width, 5, strides=(1, 2)), L.LayerNormalization(), _same(width)]
@@ -390,7 +390,7 @@ def keyword_spotter(small: bool) -> Case:
     return _case(_chain((frames, 40, 1), *layers), 48 if small else 96)
 
 
-@_group("held out")
+@_group("tuning")
 def upscaler(small: bool) -> Case:
     width, side = (32, 48) if small else (128, 192)
     inputs = keras.Input((side, side, 3))
@@ -455,7 +455,7 @@ def translator(small: bool) -> Case:
     return _case(keras.Model(inputs, outputs), 16 if small else 96, words=8_000)
 
 
-@_group("held out")
+@_group("tuning")
 def separable_net(small: bool) -> Case:
     inputs = keras.Input((64, 64, 3) if small else (200, 200, 3))
     x = _same(16 if small else 32, strides=2)(inputs)
@@ -467,7 +467,7 @@ def separable_net(small: bool) -> Case:
     return _case(_classify(inputs, x), 16 if small else 96, optimizer="rmsprop")
 
 
-@_group("held out")
+@_group("tuning")
 def heartbeat(small: bool) -> Case:
     layers = []
     for width in (16, 32) if small else (64, 128, 256):
@@ -486,3 +486,33 @@ def tabular_gates(small: bool) -> Case:
         gate = L.Dense(width, activation="sigmoid")(x)
         x = x + gate * L.Dropout(0.1)(L.Dense(width, activation="selu")(L.BatchNormalization()(x)))
     return _case(keras.Model(inputs, L.Dense(1)(x)), 2_048 if small else 16_384, "mse", "nadam")
+
+
+@_group("held out")
+def pyramid_detector(small: bool) -> Case:
+    width, side = (8, 64) if small else (48, 384)
+    inputs = x = keras.Input((side, side, 3))
+    levels = []
+    for factor in (1, 2, 4):
+        x = _same(factor * width, strides=2, activation=None, use_bias=False)(x)
+        x = L.LeakyReLU(0.1)(L.BatchNormalization()(x))
+        levels.append(x := x + _same(factor * width)(_same(width, 1)(x)))
+    x = _same(width, 1)(levels.pop())
+    for level in reversed(levels):
+        x = _same(width)(L.UpSampling2D(2)(x) + _same(width, 1, activation=None)(level))
+    return _case(keras.Model(inputs, _same(6, 1, activation=None)(x)), 16 if small else 32, "huber")
+
+
+@_group("held out")
+def conformer(small: bool) -> Case:
+    width, frames = (32, 128) if small else (256, 1_024)
+    inputs = keras.Input((frames, 80))
+    x = L.Conv1D(width, 3, 2, "same", activation="swish")(inputs)
+    for _ in range(2):
+        x = x + L.Dense(width)(L.Dense(4 * width, activation="swish")(L.LayerNormalization()(x)))
+        y = L.LayerNormalization()(x)
+        x = x + L.MultiHeadAttention(4, width // 4)(y, y)
+        y = L.BatchNormalization()(L.DepthwiseConv1D(15, padding="same")(x))
+        x = x + L.Dense(width)(L.Activation("swish")(y))
+    outputs = L.Dense(32, activation="softmax")(x)
+    return _case(keras.Model(inputs, outputs), 16 if small else 128, optimizer="adamw")

@@ -16,7 +16,7 @@ _COMPARE_WITH_ZEROS = frozenset(
     name + suffix for name in ("Relu", "Relu6", "LeakyRelu") for suffix in ("", "Grad")
 )
 _NOT_DUPLICATED = frozenset({"Erf", "Erfc", "Erfinv", "Lgamma", "Digamma", "Tanh", "Log", "Pow"})
-_MOVES = kinds.MOVES | kinds.POOLS | {"AvgPoolGrad", "AvgPool3DGrad", "ResizeBilinear"}
+_MOVES = kinds.MOVES | kinds.POOLS | {"ResizeBilinear"}
 _SCATTERS = frozenset({"UnsortedSegmentSum", "ScatterNd", "ResizeBilinearGrad"})
 _CHEAP = (
     (kinds.POINTWISE | kinds.VIEWS | kinds.REDUCTIONS | kinds.FILLS)
@@ -97,6 +97,9 @@ class _Lowering(Emitter):
             return [self._max_pool_gradient(pool, inputs[node.inputs[0].node is pool])]
         if op_type in kinds.POINTWISE:
             return [self._pointwise(node, inputs)]
+        if op_type in ("AvgPoolGrad", "AvgPool3DGrad"):  # divided and stored, and then spread
+            shares = self.emit(Kind.ROOT, inputs[1:], inputs[1:]).outputs
+            return [self.move(shares, outputs[0])]
         if op_type in _MOVES or op_type in kinds.SLICES:
             return [self.move(inputs, output, part=len(outputs) > 1) for output in outputs]
         if op_type in kinds.REDUCTIONS:

@@ -138,13 +138,21 @@ def blank(
             # The graph optimiser would turn tf.zeros into a constant that is never freed.
             zeros = tf.raw_ops.Empty(shape=shape, dtype=like.dtype, init=True)
         elif after and internals.tracing_for_xla():
-            # XLA would fill all equal tensors at once, at the start.
-            zero = internals.xla_barrier([tf.zeros((), like.dtype), *after])[0]
-            zeros = tf.broadcast_to(zero, shape)
+            zeros = tf.broadcast_to(_zero_after(after, like.dtype), shape)
         else:
             zeros = tf.zeros(shape, like.dtype)
     zeros.set_shape([size if isinstance(size, int) else None for size in shape])
     return zeros
+
+
+def _zero_after(tensors: Sequence[tf.Tensor], dtype: tf.DType) -> tf.Tensor:
+    """Without this, XLA would fill all equal tensors at once, at the start."""
+    never = internals.xla_barrier([tf.constant(False), *tensors])[0]
+    # XLA may drop a barrier's unused inputs, but not a number that it might have to return.
+    first = tf.stop_gradient(tensors[0])
+    corner = first[(slice(1),) * first.shape.rank]
+    number = tf.reduce_sum(tf.cast(corner, tf.float32))
+    return tf.cast(tf.where(never, number, 0.0), dtype)
 
 
 def fold(count: Size, step: Callable[[tf.Tensor, Any], Any], initial: Any) -> Any:
