@@ -1,4 +1,4 @@
-"""The model of XLA's GPU compiler. The recorded peaks come from benchmarks/measure.py."""
+"""The models of a GPU. The recorded peaks come from benchmarks/measure.py."""
 
 import keras
 import pytest
@@ -20,6 +20,22 @@ def units(function):
     return round(simulate(traced.get_concrete_function(MATRIX), GPU).peak_bytes / UNIT, 1)
 
 
+def estimated(name, profile=GPU):
+    with deferred_weights():
+        case = CASES[name](False)
+        model = case.model
+        model.optimizer.build(model.trainable_variables)
+    target = model.output_shape[1 : -1 if case.classes else None]
+    batch = (
+        tf.TensorSpec((case.batch_size, *model.input_shape[1:]), model.inputs[0].dtype),
+        tf.TensorSpec((case.batch_size, *target), tf.int32 if case.classes else tf.float32),
+    )
+    step = tf.function(model.train_step, jit_compile=profile.xla).get_concrete_function(batch)
+    simulation = simulate(step, profile)
+    assert sum(simulation.parts.values()) == simulation.peak_bytes
+    return simulation.peak_bytes
+
+
 @pytest.mark.parametrize(
     ("name", "compiled_bytes"),
     [
@@ -33,19 +49,22 @@ def units(function):
     ],
 )
 def test_a_training_step_is_within_five_percent_of_the_compiler(name, compiled_bytes):
-    with deferred_weights():
-        case = CASES[name](False)
-        model = case.model
-        model.optimizer.build(model.trainable_variables)
-    target = model.output_shape[1 : -1 if case.classes else None]
-    batch = (
-        tf.TensorSpec((case.batch_size, *model.input_shape[1:]), model.inputs[0].dtype),
-        tf.TensorSpec((case.batch_size, *target), tf.int32 if case.classes else tf.float32),
-    )
-    step = tf.function(model.train_step, jit_compile=True).get_concrete_function(batch)
-    simulation = simulate(step, GPU)
-    assert simulation.peak_bytes == pytest.approx(compiled_bytes, rel=0.05)
-    assert sum(simulation.parts.values()) == simulation.peak_bytes
+    assert estimated(name) == pytest.approx(compiled_bytes, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("name", "has_xla", "dry_bytes"),
+    [
+        ("dense_dropout", True, 3_515_217_664),  # concatenations are stored
+        ("frame_predictor", True, 1_957_950_720),
+        ("keyword_spotter", True, 8_664_781_056),  # a large broadcast is not read again
+        ("heartbeat", True, 6_519_867_648),  # an average pooling's gradient
+        ("video", False, 7_237_143_040),  # tensors in both layouts
+        ("upscaler", False, 13_437_671_168),  # an input gradient's temporary
+    ],
+)
+def test_a_training_step_is_not_below_its_peak_on_the_dry_gpu(name, has_xla, dry_bytes):
+    assert 0.98 < estimated(name, profile_for("gpu", jit_compile=has_xla)) / dry_bytes < 1.07
 
 
 def test_what_fuses_into_a_reduction_is_never_stored():
@@ -65,6 +84,23 @@ def test_a_barrier_keeps_recomputation_from_being_merged_away():
 
     assert units(lambda x: twice(x, lambda *values: values)) == 4
     assert units(lambda x: twice(x, xla.optimization_barrier)) == 3
+
+
+def test_kernels_that_share_a_small_input_have_their_results_at_once():
+    def gated(x, other_gate):
+        gate, first, second = x[:, :1] @ x[:1, :1], x @ x, tf.matmul(x, x, transpose_a=True)
+        gates = gate, gate @ gate[:1] if other_gate else gate
+        return [tf.reduce_sum((y * g) @ gate) for y, g in zip((first, second), gates, strict=True)]
+
+    assert (units(lambda x: gated(x, True)), units(lambda x: gated(x, False))) == (3, 5)
+
+
+def test_a_value_is_freed_after_a_barrier_that_was_the_last_to_read_it():
+    def waiting(x):
+        zero = xla.optimization_barrier(tf.zeros(()), x @ x)[0]
+        return tf.reduce_sum((x + zero) @ x)
+
+    assert units(waiting) == 3
 
 
 def test_a_variable_is_updated_in_place_even_inside_a_loop():
