@@ -503,7 +503,7 @@ def pyramid_detector(small: bool) -> Case:
     return _case(keras.Model(inputs, _same(6, 1, activation=None)(x)), 16 if small else 32, "huber")
 
 
-@_group("held out")
+@_group("tuning")
 def conformer(small: bool) -> Case:
     width, frames = (32, 128) if small else (256, 1_024)
     inputs = keras.Input((frames, 80))
@@ -516,3 +516,14 @@ def conformer(small: bool) -> Case:
         x = x + L.Dense(width)(L.Activation("swish")(y))
     outputs = L.Dense(32, activation="softmax")(x)
     return _case(keras.Model(inputs, outputs), 16 if small else 128, optimizer="adamw")
+
+
+@_group("held out")
+def sentence_cnn(small: bool) -> Case:
+    width, length = (24, 96) if small else (256, 1_024)
+    inputs = keras.Input((length,), dtype="int32")
+    x = L.SpatialDropout1D(0.1)(L.Embedding(20_000, width)(inputs))
+    towers = [L.Conv1D(width, taps, padding="same", activation="relu")(x) for taps in (3, 4, 5)]
+    x = L.MaxPooling1D(2)(L.Concatenate()(towers))
+    x = L.LayerNormalization()(L.SeparableConv1D(2 * width, 5, activation="gelu")(x))
+    return _case(_classify(inputs, x), 32 if small else 384, words=20_000)

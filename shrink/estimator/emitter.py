@@ -28,6 +28,9 @@ class Shared:
     layouts: bool
     channels_first: set[Value] = field(default_factory=set)
     lists: dict[Value, TensorList] = field(default_factory=dict)
+    # A convolution's layout spreads back through a loop's slices, to the tensor that they cut.
+    cut_from: dict[Value, Value] = field(default_factory=dict)
+    turned_whole: set[Value] = field(default_factory=set)
 
 
 class Emitter:
@@ -78,6 +81,10 @@ class Emitter:
         kernel = self.emit(Kind.LOOP, inputs, [like], costly=self.node.type in _CONCATENATIONS)
         if part or self.node.type in kinds.SLICES:
             kernel.reads[inputs[0]] = like.bytes
+            if len(like.shape) > 2 and inputs[0] not in self.producers:
+                self.shared.cut_from[kernel.outputs[0]] = inputs[0]
+        if whole := self.shared.cut_from.get(inputs[0]):
+            self.shared.cut_from[kernel.outputs[0]] = whole
         if len(like.shape) > 2 and not self.shared.channels_first.isdisjoint(inputs):
             self.shared.channels_first.add(kernel.outputs[0])
         return kernel.outputs[0]

@@ -28,6 +28,8 @@ def convolution(emitter: Emitter, node: Node) -> Value:
         if part is kernel:
             value = emitter.copy(value, "filter") if math.prod(shape[:-2]) > 1 else value
         elif emitter.shared.layouts and not halves and value not in turned and shape[-1] > 1:
+            if whole := emitter.shared.cut_from.get(value):
+                emitter.shared.turned_whole.add(whole)
             value = emitter.copy(value, "first")
         if part is image and padding:
             shape = padding

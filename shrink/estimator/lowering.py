@@ -221,6 +221,9 @@ class _Lowering(Emitter):
         carried = sorted(changed)
         fresh = [] if node.type == "While" else results[len(handles) :]
         updates = [initial[index] for index in carried]
+        turned = self.shared.turned_whole.intersection(inputs)
+        turned = {value for value in turned if self.trips == 1 or value in self.producers}
+        inputs = [self.copy(value, "first") if value in turned else value for value in inputs]
         kernel = self.emit(Kind.OPAQUE, inputs, updates + fresh, updates=updates, bodies=bodies)
         final = list(initial)
         for index, value in zip(carried, kernel.outputs, strict=False):
