@@ -9,6 +9,8 @@ import tensorflow as tf
 from keras import layers
 
 import shrink
+from benchmarks.workloads import CASES
+from shrink.card import allocated_bytes
 from shrink.pipeline import bench
 from shrink.validate import reduce
 from tests import dry_gpu
@@ -99,6 +101,14 @@ def batches_moved_near_the_limit():
     small.fit(x, y, len(x), verbose=0)
     moved = dry_gpu.counters() - before
     return (moved.bytes_to_card + moved.bytes_to_host) / (x.nbytes + y.nbytes)
+
+
+def estimate_over_peak(name, budget):
+    case = CASES[name](False)
+    options = {"batch_size": case.batch_size, "reserve": 0, "validate": False}
+    small = shrink.rewrite(case.model, budget, allow="exact", **options)
+    small.fit(*case.batch(), case.batch_size, verbose=0)
+    return shrink.report(small).to_dict()["after"]["peak_bytes"] / allocated_bytes(figure="peak")
 
 
 def on_two_cards():

@@ -47,5 +47,9 @@ def test_tensorflow_does_not_swap_a_planned_step_to_the_host():
     assert 0.5 < in_notebook("batches_moved_near_the_limit") < 1.5
 
 
+def test_xla_does_not_keep_a_recomputed_loops_zeros_from_the_forward_pass():
+    assert 0.97 < in_notebook("estimate_over_peak", "separable_net", "1.92GB") < 1.1
+
+
 def test_a_failed_evaluation_costs_no_weights():
     assert in_notebook("after_evaluate_ran_out")["known"]

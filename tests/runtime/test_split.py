@@ -105,3 +105,10 @@ def test_pooling_one_row_at_a_time_breaks_ties_as_keras_does(height, size, strid
     model.set_weights([np.ones((2, 1)), np.zeros(1)])
     x, y = random_batch(model, 2)
     assert_same_step(model, split(model, rows=1), (np.sign(x), y))
+
+
+@pytest.mark.parametrize("dtype", [tf.float32, tf.bool])
+@pytest.mark.parametrize("awaited", [np.full((2, 3), np.nan, "float32"), np.ones((0, 2)), True])
+def test_zeros_under_xla_take_nothing_from_what_they_wait_for(awaited, dtype):
+    zeros = tf.function(lambda x: blank(tf.ones((4, 2), dtype), after=[x]), jit_compile=True)
+    np.testing.assert_array_equal(zeros(tf.constant(awaited)), np.zeros((4, 2)))
