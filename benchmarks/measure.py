@@ -236,8 +236,8 @@ def _train_dry(job: Job, folder: Path) -> Facts:
     """The second step's peak, and what it moves between host and card."""
     import tensorflow as tf
 
-    from shrink import donation
     from shrink.errors import is_out_of_memory
+    from shrink.runtime import donation
     from shrink.runtime.internals import all_layers
     from shrink.runtime.stock import decline_cudnn
     from tests import dry_gpu

@@ -184,6 +184,8 @@ def pool_for(budget: int, card: Card | None) -> int:
         card = None
     generations = {min(_NEWEST): card.capability} if card else _NEWEST
     pools = [max(budget, size) - _cuda_bytes(major) for size, major in generations.items()]
+    if card is not None and card.pool_bytes is None and card.holds(budget):
+        pools.append(card.total_bytes - _cuda_bytes(card.capability))
     if card is not None and card.pool_bytes is not None:
         # A budget beyond what a busy card has left is for when it is free again.
         is_for_later = card.is_busy and budget > card.total_bytes - card.taken_bytes

@@ -9,12 +9,13 @@ import tensorflow as tf
 from shrink import card
 from shrink.estimator.profiles import Profile, profile_for
 from shrink.estimator.simulate import Simulation, simulate, without_collection
-from shrink.graph.assemble import assemble, optimizers_of, sparing_inner_optimizers
+from shrink.graph.assemble import assemble, sparing_inner_optimizers
 from shrink.graph.targets import batch_specs
 from shrink.graph.workload import Workload
 from shrink.runtime import internals
 from shrink.runtime.allowance import variable_bytes
 from shrink.runtime.convolution import for_kernels_that_unfold
+from shrink.runtime.optimizers import optimizers_of
 from shrink.runtime.plan import Schedule
 
 # Replicas hold every gradient until all are ready, and pack a copy of them for the all-reduce.

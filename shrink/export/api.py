@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 
-from shrink import card, donation
+from shrink import card
 from shrink.errors import ExportError, InputError
 from shrink.export import session
 from shrink.export.build import build, staging
@@ -20,6 +20,7 @@ from shrink.export.precision import Narrowed, Narrower
 from shrink.export.report import ExportReport
 from shrink.export.source import source_of
 from shrink.read.user_code import CustomObjects, read_custom_objects
+from shrink.runtime import donation
 from shrink.runtime.model import report_in
 
 __all__ = ["PRECISIONS", "ExportReport", "export_onnx"]

@@ -10,10 +10,10 @@ from shrink.graph.workload import Workload
 from shrink.runtime import internals
 from shrink.runtime.graph import Graph
 from shrink.runtime.model import copy_of, has_own_compile, with_plan
+from shrink.runtime.optimizers import holding_optimizers, optimizers_of
 from shrink.runtime.plan import Plan, Schedule
 from shrink.runtime.signature import describe_inputs
 from shrink.runtime.stock import is_stock
-from shrink.runtime.traits import leaves
 
 
 def plan_for(workload: Workload, schedule: Schedule) -> Plan:
@@ -59,21 +59,11 @@ def _compile(model: keras.Model, workload: Workload) -> None:
     model.compile(optimizer, jit_compile=workload.jit_compile, auto_scale_loss=False, **arguments)
 
 
-def optimizers_of(model: keras.Layer) -> dict[str, keras.Optimizer]:
-    """Those among its attributes, and in its lists and dicts."""
-    return {
-        "/".join(map(str, (name, *path))): item
-        for name, value in _holding_optimizers(model).items()
-        for path, item in keras.tree.flatten_with_path(value)
-        if isinstance(item, keras.Optimizer)
-    }
-
-
 @contextlib.contextmanager
 def sparing_inner_optimizers(model: keras.Model) -> Iterator[None]:
     """The models inside `model` are shared, and a trial must neither build nor step theirs."""
     parts = internals.all_layers(model)[1:]
-    saved = [(part, _holding_optimizers(part)) for part in parts]
+    saved = [(part, holding_optimizers(part)) for part in parts]
     try:
         for part in parts:
             vars(part).update(_with_fresh_optimizers(part))
@@ -83,19 +73,10 @@ def sparing_inner_optimizers(model: keras.Model) -> Iterator[None]:
             vars(part).update(attributes)
 
 
-def _holding_optimizers(layer: keras.Layer) -> dict[str, Any]:
-    return {
-        name: value
-        for name, value in vars(layer).items()
-        if not name.startswith("_self_")
-        and any(isinstance(item, keras.Optimizer) for item in leaves(value))
-    }
-
-
 def _with_fresh_optimizers(layer: keras.Layer) -> dict[str, Any]:
     known = {id(each): each for each in optimizers_of(layer).values()}
     fresh = {key: internals.copy_optimizer_settings(each) for key, each in known.items()}
-    return dict(keras.tree.map_structure(lambda i: fresh.get(id(i), i), _holding_optimizers(layer)))
+    return dict(keras.tree.map_structure(lambda i: fresh.get(id(i), i), holding_optimizers(layer)))
 
 
 def _fresh_metric(metric: Any) -> Any:

@@ -5,9 +5,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from shrink import donation
 from shrink.graph.edit import Edit, rebuild, with_policy
-from shrink.runtime import internals
+from shrink.runtime import donation, internals
 from shrink.runtime.layers import Int8ConvTranspose, Int8Dense, Int8Embedding, Int8Layer
 
 

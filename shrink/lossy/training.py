@@ -9,12 +9,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from shrink import donation
 from shrink.errors import ShrinkError, first_line
 from shrink.graph.workload import Workload
 from shrink.lossy import scoring
 from shrink.read.data import Data
-from shrink.runtime import internals
+from shrink.runtime import donation, internals
 from shrink.runtime.internals import set_own_trainable
 
 # Gives a compiled model over the workload's layers, with a fresh optimizer, within the budget.

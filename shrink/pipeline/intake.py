@@ -10,10 +10,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shrink import card, donation
+from shrink import card
 from shrink.errors import InputError, first_line
 from shrink.graph import carry, edit, targets
-from shrink.graph.assemble import optimizers_of
 from shrink.graph.workload import Shape, Workload
 from shrink.options import Options
 from shrink.read.data import Data, as_fit_gives, load_data, read_data
@@ -21,8 +20,9 @@ from shrink.read.model import open_model
 from shrink.read.opened import Opened
 from shrink.read.shapes import input_shapes, with_input_shapes
 from shrink.read.user_code import split_function
-from shrink.runtime import internals
+from shrink.runtime import donation, internals
 from shrink.runtime.model import has_own_compile, has_own_step, overrides, plan_of
+from shrink.runtime.optimizers import optimizers_of
 from shrink.runtime.plan import Plan
 from shrink.runtime.signature import inputs_from
 

@@ -6,10 +6,10 @@ import os
 import keras
 
 from shrink import card
-from shrink.graph.assemble import optimizers_of
 from shrink.graph.workload import Workload
 from shrink.runtime import internals
 from shrink.runtime.allowance import variable_bytes
+from shrink.runtime.optimizers import optimizers_of
 from shrink.sizes import format_size
 
 

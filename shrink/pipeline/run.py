@@ -15,7 +15,7 @@ import tensorflow as tf
 from shrink import card
 from shrink.errors import ShrinkError, ValidationError
 from shrink.estimator.simulate import Simulation
-from shrink.estimator.step import batch_bytes, estimate_step
+from shrink.estimator.step import batch_bytes, estimate_step, profile_of
 from shrink.graph.assemble import assemble
 from shrink.graph.carry import what_was_lost
 from shrink.graph.edit import release
@@ -28,7 +28,7 @@ from shrink.pipeline.planning import nothing_fits, on_one_device, reserve_for, u
 from shrink.planner.ladder import Choice, Planner
 from shrink.planner.rewrites import Rewrite
 from shrink.reporting.contents import training_report
-from shrink.runtime import internals
+from shrink.runtime import growth, internals
 from shrink.runtime.allowance import training_bytes
 from shrink.runtime.graph import Graph
 from shrink.runtime.model import amend_plan
@@ -101,9 +101,10 @@ class Run:
                 self._limit -= demand - choice.trial.peak_bytes
                 release(built.workload.model, self._job.workload.model)
                 continue
-            if not options.validate:
+            outcome: Validation | Failure | None = self._missing_block(built)
+            if not (outcome or options.validate):
                 return built, None
-            outcome = validate(
+            outcome = outcome or validate(
                 self._job,
                 built.workload,
                 choice,
@@ -121,6 +122,17 @@ class Run:
         if not self._failures:
             raise on_one_device(lambda: nothing_fits(self._bench, self._budget, options))
         raise ValidationError(self._explain_failures())
+
+    def _missing_block(self, built: Built) -> Failure | None:
+        """Whether this process's allocator has grown in pieces that are too small for XLA."""
+        workload, peak = built.workload, built.after.peak_bytes
+        if workload.device != "gpu" or not card.holds_gpu() or not profile_of(workload).xla:
+            return None
+        own = card.allocated_bytes() - resident.bytes_beside(workload, self._job.opened.model)
+        if growth.claim_block(peak - own):
+            return None
+        reason = f"with memory growth on, the card has no block of {format_size(peak - own)} left"
+        return Failure("memory", f"the plan at {format_size(peak)}", reason)
 
     def _build(self, choice: Choice) -> Built:
         candidate, workload, rewrites = choice.trial.candidate, self._job.workload, []

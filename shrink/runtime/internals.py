@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import importlib
 import inspect
 import math
@@ -598,6 +599,22 @@ def same_storage(first: keras.Variable, second: keras.Variable) -> bool:
 
 def storage_of(variable: keras.Variable) -> tf.Variable:
     return variable._value
+
+
+def serial_number(storage: tf.Variable) -> int:
+    """It is larger for a variable that was made later."""
+    return int(storage.handle._id)
+
+
+def buffer_of(tensor: tf.Tensor) -> tuple[int, int]:
+    """An id that only the tensors of one allocation share, and the address of this one's data."""
+    pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    capsule = tf.experimental.dlpack.to_dlpack(tensor)
+    # A DLManagedTensor starts with its data. TensorFlow's context for it starts with its buffer.
+    data, *_, manager = (ctypes.c_uint64 * 7).from_address(pointer_in(capsule, b"dltensor"))
+    return ctypes.c_uint64.from_address(manager).value, int(data)
 
 
 def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:

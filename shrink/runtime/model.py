@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shrink.runtime import allowance, internals
+from shrink.runtime import allowance, donation, growth, internals
 from shrink.runtime.feeding import HostFed
 from shrink.runtime.optimizers import compact, why_not_compact
 from shrink.runtime.outgrown import warn_outgrown
@@ -90,18 +90,21 @@ class Rewritten(HostFed):
         return super().predict_step(data) if outputs is None else outputs
 
     def make_train_function(self, force: bool = False) -> Any:
+        donation.refuse_if_lost(self)
         if force or self.train_function is None:
             super().make_train_function(force)
             self.train_function = _watching(self, self.train_function)
         return self.train_function
 
     def make_test_function(self, force: bool = False) -> Any:
+        donation.refuse_if_lost(self)
         if force or self.test_function is None:
             super().make_test_function(force)
             self.test_function = _watching(self, self.test_function)
         return self.test_function
 
     def make_predict_function(self, force: bool = False) -> Any:
+        donation.refuse_if_lost(self)
         if force or self.predict_function is None:
             super().make_predict_function(force)
             function = self.predict_function
@@ -113,6 +116,14 @@ class Rewritten(HostFed):
 
             self.predict_function = watched
         return self.predict_function
+
+    def save(self, *args: Any, **kwargs: Any) -> Any:
+        donation.refuse_if_lost(self)  # which would overwrite the last good checkpoint
+        return super().save(*args, **kwargs)
+
+    def save_weights(self, *args: Any, **kwargs: Any) -> Any:
+        donation.refuse_if_lost(self)
+        return super().save_weights(*args, **kwargs)
 
     def _check_batch(self, rows: int, training: bool) -> None:
         planned = self._shrink.plan.allowance
@@ -150,6 +161,9 @@ class Rewritten(HostFed):
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> keras.Model:
         config = dict(config)
         plan = Plan.from_config(config.pop("shrink"))
+        report = json.loads(plan.report or "{}")
+        if report.get("device") == "gpu":  # before the weights pin smaller regions
+            growth.claim_block(report["after"]["peak_bytes"])
         if "shrink_class" in config:
             named = {**config.pop("shrink_class"), "config": config}
             model = keras.saving.deserialize_keras_object(named, custom_objects)
@@ -316,6 +330,7 @@ def _check_batch_size(
 def _watching(model: keras.Model, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """Once sizes vary, Keras's trace knows none of them, so each batch is looked at on its way."""
 
+    @donation.guarded(model)
     @internals.without_swapping()
     def watched(batches: Any) -> Any:
         is_distributed = isinstance(batches, tf.distribute.DistributedIterator)

@@ -19,6 +19,7 @@ import tensorflow as tf
 
 from shrink.runtime import internals
 from shrink.runtime.snapshot import together
+from shrink.runtime.traits import leaves
 from shrink.runtime.update_blocks import (
     InPlace,
     Rows,
@@ -225,3 +226,22 @@ def _converted(optimizer: keras.Optimizer, kinds: dict[Any, Any]) -> keras.Optim
     converted = kind(learning_rate=internals.learning_rate_setting(optimizer), **settings)
     internals.copy_decay_exclusions(optimizer, converted)
     return converted
+
+
+def optimizers_of(model: keras.Layer) -> dict[str, keras.Optimizer]:
+    """Those among its attributes, and in its lists and dicts."""
+    return {
+        "/".join(map(str, (name, *path))): item
+        for name, value in holding_optimizers(model).items()
+        for path, item in keras.tree.flatten_with_path(value)
+        if isinstance(item, keras.Optimizer)
+    }
+
+
+def holding_optimizers(layer: keras.Layer) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in vars(layer).items()
+        if not name.startswith("_self_")
+        and any(isinstance(item, keras.Optimizer) for item in leaves(value))
+    }

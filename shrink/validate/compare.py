@@ -14,9 +14,9 @@ import numpy as np
 import tensorflow as tf
 
 from shrink.errors import first_line, is_out_of_memory
-from shrink.graph.assemble import optimizers_of
 from shrink.runtime import internals
 from shrink.runtime.model import overrides
+from shrink.runtime.optimizers import optimizers_of
 from shrink.validate.probe import Item, Probe, Record, Stage
 
 _TOLERANCE = 1e-4

@@ -11,11 +11,11 @@ import cloudpickle
 import keras
 
 from shrink.errors import ShrinkError, first_line
-from shrink.graph.assemble import optimizers_of
 from shrink.graph.workload import Workload
 from shrink.read.model import open_model
 from shrink.runtime import internals
 from shrink.runtime.model import with_plan
+from shrink.runtime.optimizers import optimizers_of
 from shrink.runtime.plan import Plan
 from shrink.runtime.stock import is_stock
 

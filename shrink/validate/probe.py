@@ -9,10 +9,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from shrink.graph.assemble import optimizers_of
 from shrink.runtime import internals
 from shrink.runtime.coupling import DRAWS
 from shrink.runtime.model import runner_of
+from shrink.runtime.optimizers import optimizers_of
 from shrink.runtime.snapshot import is_seed
 from shrink.runtime.updates import multiplied_out
 from shrink.validate.float64 import run_in_float64

@@ -9,20 +9,21 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shrink import card, donation
+from shrink import card
 from shrink.errors import ShrinkError, first_line, is_out_of_memory
 from shrink.estimator.step import as_planned
 from shrink.graph.assemble import (
     assemble,
     assemble_plainly,
-    optimizers_of,
     sparing_inner_optimizers,
 )
 from shrink.graph.targets import batch_specs
 from shrink.graph.workload import Workload
 from shrink.lossy.training import restored
 from shrink.pipeline.resident import adopt_optimizer_state
+from shrink.runtime import donation
 from shrink.runtime.allowance import variable_bytes
+from shrink.runtime.optimizers import optimizers_of
 from shrink.runtime.plan import Schedule
 from shrink.runtime.tracing import Trace, UntraceableError
 from shrink.validate.compare import Comparison, compare
