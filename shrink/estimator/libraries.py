@@ -9,6 +9,7 @@ from shrink.estimator.geometry import convolution_parts, einsum_layouts, uneven_
 from shrink.estimator.kernels import Kind
 from shrink.estimator.program import Node, Value
 
+_TAKE_A_BIAS = kinds.MATMULS | {"Conv2D", "Conv3D"}  # XLA leaves out depthwise convolutions
 _CUBLAS_WORKSPACE = 4 * 2**20
 _TENSOR_CORE_CHANNELS = 8
 _TILE, _TILES_TO_FILL = (64, 128), 64  # for a mid-range card
@@ -83,7 +84,7 @@ def absorb(emitter: Emitter, node: Node, inputs: list[Value]) -> Value | None:
         if call.updates or not _is_only_use(emitter, original, call.source):
             continue
         is_bias = other.size == node.outputs[0].shape[-1]
-        if is_bias and call.source.type in kinds.FORWARD_CONVOLUTIONS | kinds.MATMULS:
+        if is_bias and call.source.type in _TAKE_A_BIAS:
             updates = []
         elif other.size == product.size and call.source.type == "MatMul":
             updates = [other]
