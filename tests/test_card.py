@@ -27,6 +27,13 @@ def test_a_named_card_is_given_no_more_than_tensorflow_takes_of_it(name, capabil
     assert real - 100 * MIB < card.pool_for(card.resolve_budget(None, named), named) <= real
 
 
+@pytest.mark.parametrize(("name", "capability"), [("T4", 75), ("GTX 1060", 61)])
+def test_a_budget_a_little_above_a_named_card_gets_only_its_pool(name, capability):
+    named = card.named(name)
+    real = tensorflows_pool(named.total_bytes // MIB, capability)
+    assert card.pool_for(int(1.09 * named.total_bytes), named) <= real
+
+
 def test_without_a_card_the_newest_of_that_size_is_assumed_and_more_is_never_less():
     assert card.pool_for(4 * 10**9, None) <= tensorflows_pool(4 * 10**9 // MIB, 86)
     pools = [card.pool_for(n * 10**8, None) for n in range(10, 200)]

@@ -54,7 +54,8 @@ def check_weights(model: keras.Model, *, refuse: bool = True) -> None:
 
 def refuse_if_lost(model: keras.Model) -> None:
     """Looks only at what has been found so far, which is quick."""
-    if _lost and any(buffer.id in _lost for buffer in _buffers(_state(model))):
+    # Equal scalars share a buffer, from TensorFlow's cache, with those of any other model.
+    if _lost and any(b.id in _lost for b in _buffers(v for v in _state(model) if v.ndim)):
         raise InputError(
             "This model's weights are gone. A step ran out of memory under XLA, and TensorFlow "
             "then frees the variables that the step would have updated. Load your last checkpoint "

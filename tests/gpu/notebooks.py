@@ -5,6 +5,7 @@ import warnings
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from keras import layers
 
@@ -61,6 +62,64 @@ def after_running_out(xla):
     del model, beside
     gc.collect()  # freeing a freed variable would abort
     return [*found, outcome(again, batch_size=128) if xla else None]
+
+
+def run_out(model):
+    with pytest.raises(tf.errors.ResourceExhaustedError):
+        model.train_on_batch(*batch(128))
+
+
+def after_other_models_took_the_memory():
+    """The failed model is refused, and those that have its addresses now are not."""
+    model = known()
+    run_out(model)
+    others = [known() for _ in range(3)]
+    average = known()
+    for variable, source in zip(average.weights, others[0].weights, strict=True):
+        variable.assign(source)  # which shares the buffer
+    quick = {"batch_size": 2, "validate": False}
+    return [outcome(each, **quick) for each in (others[0], average, model)]
+
+
+def after_freezing_what_was_freed():
+    model = known()
+    run_out(model)
+    model.trainable = False
+    again = keras.Sequential([keras.Input((SIDE, SIDE, 1)), *model.layers[:-1], layers.Dense(1)])
+    again.compile("sgd", "mse")
+    found = outcome(again, batch_size=2, validate=False)
+    del model, again
+    gc.collect()  # the first optimizer and head were freed too
+    return found
+
+
+def after_the_result_ran_out(folder):
+    small = shrink.rewrite(known(), batch_size=2, validate=False)
+    run_out(small)
+    uses = (
+        lambda: small.fit(*batch(2), verbose=0),
+        lambda: small.predict(batch(2)[0], verbose=0),
+        lambda: small.save(folder / "model.keras"),
+        lambda: small.save_weights(folder / "model.weights.h5"),
+    )
+    for use in uses:
+        with pytest.raises(shrink.InputError, match="weights are gone"):
+            use()
+
+
+def with_large_weights(path, is_saved):
+    """Their regions leave no block for the step's temporaries, if the allocator grows."""
+    if is_saved:
+        small = shrink.load(path)
+    else:
+        stack = [layers.Conv2D(32, 3, padding="same", activation="relu") for _ in range(6)]
+        stack += [layers.GlobalAveragePooling2D(), *(layers.Dense(3000) for _ in range(6))]
+        model = keras.Sequential([keras.Input((SIDE, SIDE, 1)), *stack, layers.Dense(1)])
+        model.compile("adam", "mse")
+        small = shrink.rewrite(model, batch_size=60, allow="exact", validate=False)
+        small.save(path)
+    small.fit(*batch(120), 60, verbose=0)
+    return allocated_bytes(figure="peak")
 
 
 def after_evaluate_ran_out():

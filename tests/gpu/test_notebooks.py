@@ -24,6 +24,26 @@ def test_weights_that_xla_has_freed_are_refused_and_a_new_model_is_not():
     assert_trained_on_the_card(rebuilt)
 
 
+def test_freed_weights_are_told_from_the_weights_that_took_their_place():
+    newer, sharing, failed = in_notebook("after_other_models_took_the_memory")
+    assert newer["known"] and sharing["known"] and "weights are gone" in failed
+
+
+def test_freezing_freed_layers_does_not_hide_them():
+    assert "weights are gone" in in_notebook("after_freezing_what_was_freed")
+
+
+def test_a_result_that_runs_out_of_memory_is_neither_used_nor_saved(tmp_path):
+    in_notebook("after_the_result_ran_out", tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_plan_fits_with_memory_growth_in_its_own_process_and_after_loading(tmp_path):
+    path, growth = tmp_path / "model.keras", {"TF_FORCE_GPU_ALLOW_GROWTH": "true"}
+    for is_saved in (False, True):
+        assert 0.6 * POOL < in_notebook("with_large_weights", path, is_saved, **growth) <= POOL
+
+
 def test_without_xla_the_weights_survive_and_the_budget_is_the_whole_pool():
     # As on Colab, where the allocator keeps all that the failed step made it claim.
     report, *_ = in_notebook("after_running_out", False, TF_FORCE_GPU_ALLOW_GROWTH="true")

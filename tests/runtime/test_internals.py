@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
+from tensorflow.python.eager import context
 
 import shrink
 from shrink.runtime import internals
+from tests.helpers import address_of
 
 X = tf.ones((2, 3))
 
@@ -278,3 +280,24 @@ def test_a_graphs_custom_gradients_can_be_traced_and_forgotten():
         internals.forget_custom_gradients(graph)
         with pytest.raises(LookupError):
             tf.gradients(graph.outputs, graph.inputs)
+
+
+def test_buffers_and_variables_can_be_told_apart():
+    first, second = tf.Variable(tf.ones(64)), tf.Variable(tf.zeros(64))
+    assert internals.serial_number(first) < internals.serial_number(second)
+    ones, zeros = first.value(), second.value()
+    identity, address = internals.buffer_of(ones)
+    assert address == address_of(ones) and identity != internals.buffer_of(zeros)[0]
+    assert internals.buffer_of(tf.slice(ones, [32], [32])) == (identity, address + 128)
+
+
+def test_swapping_is_off_only_inside_and_only_with_a_card(monkeypatch):
+    def setting():
+        text = context.context().function_call_options.config_proto_serialized
+        return tf.compat.v1.ConfigProto.FromString(text).graph_options.rewrite_options
+
+    for cards, expected in ((0, setting().DEFAULT_MEM_OPT), (1, setting().MANUAL)):
+        monkeypatch.setattr(context.context(), "num_gpus", lambda cards=cards: cards)
+        with internals.without_swapping():
+            assert setting().memory_optimization == expected
+        assert setting().memory_optimization == setting().DEFAULT_MEM_OPT
