@@ -278,6 +278,7 @@ class _Run:
                 one = element.value_at(self.trace.now)
                 earlier = one.like((count - 1, *one.shape))
                 contents.append(self._elements(earlier, one.node, count))
+                contents[-1].start = inputs[0].start  # they are there all through the last trip
         buffer = self._container(value, contents)
         self.list_bytes[buffer] = size
         return buffer

@@ -194,3 +194,15 @@ def test_a_volumes_scratch_is_that_of_this_processor():
     function = tf.function(gradient, autograph=False).get_concrete_function(x)
     estimated = simulate(function, CPU).parts["scratch"]
     assert peak_of(lambda: function(x)) == pytest.approx(estimated, rel=0.05, abs=2_000_000)
+
+
+def test_a_lists_earlier_elements_are_there_all_through_the_last_trip():
+    def collect(x):
+        def trip(i, rows):
+            large = tf.tile(x + tf.cast(i, x.dtype), [6, 1])
+            return i + 1, rows.write(i, x * tf.reduce_sum(large))
+
+        rows = tf.TensorArray(x.dtype, 4, element_shape=x.shape)
+        return tf.while_loop(lambda i, _: i < 4, trip, (0, rows), parallel_iterations=1)[1].read(0)
+
+    assert units(collect) == 1 + 3 + 1 + 6
