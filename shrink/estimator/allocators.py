@@ -1,6 +1,7 @@
 """The bytes that an allocator takes beyond those asked of it."""
 
 import bisect
+from collections import Counter
 from collections.abc import Iterable
 
 from shrink.estimator.trace import Buffer, Trace
@@ -63,6 +64,17 @@ def resident_padding(sizes: Iterable[int]) -> int:
     The next variable of that size is then given all the rest.
     """
     return max((size for size in sizes if size < _BFC_LARGEST_WASTE), default=0)
+
+
+def unforeseen_padding(trace: Trace) -> int:
+    """Two equal neighbours leave a hole, and if any small request takes its start, a third gets all
+    the rest. That depends on the order of small requests, so it is taken to happen once.
+    """
+    totals = trace.totals()
+    alive = set(trace.alive_at(totals.index(max(totals)))) - set(trace.arguments)
+    counts = Counter(buffer.bytes for buffer in alive if buffer.bytes < _BFC_LARGEST_WASTE)
+    largest = max((size for size, count in counts.items() if count >= 3), default=0)
+    return max(largest - sum(buffer.padding for buffer in alive), 0)
 
 
 def heap_gaps(trace: Trace) -> int:

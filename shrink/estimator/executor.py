@@ -11,7 +11,7 @@ import random
 from collections import Counter, deque
 
 from shrink.estimator import grappler, kinds
-from shrink.estimator.allocators import pad_as_bfc
+from shrink.estimator.allocators import pad_as_bfc, unforeseen_padding
 from shrink.estimator.costs import node_seconds
 from shrink.estimator.layouts import add_transposes
 from shrink.estimator.profiles import Profile
@@ -49,6 +49,8 @@ def execute(program: Program, profile: Profile) -> Trace:
     trace.region = max(each.region for each in traces)
     if profile.device == "cpu" and not is_split:
         grappler.add_accumulators(program, trace)
+    elif not is_split:
+        trace.gaps += unforeseen_padding(trace)
     trace.seconds = seconds
     return trace
 

@@ -52,6 +52,7 @@ def test_a_training_step_is_within_five_percent_of_the_compiler(name, compiled_b
     assert estimated(name) == pytest.approx(compiled_bytes, rel=0.05)
 
 
+@pytest.mark.skipif(keras.__version__ < "3.16", reason="an older Keras has other graphs and peaks")
 @pytest.mark.parametrize(
     ("name", "has_xla", "dry_bytes"),
     [
