@@ -27,21 +27,23 @@ from typing import Any
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 warnings.simplefilter("ignore")
 
-import keras  # noqa: E402
-import numpy as np  # noqa: E402
-import psutil  # noqa: E402
-from keras import applications, layers  # noqa: E402
+# ruff: noqa: E402
+import keras
+import numpy as np
+import psutil
+from keras import applications, layers
 
-from shrink.errors import ShrinkError, first_line  # noqa: E402
-from shrink.export import session  # noqa: E402
-from shrink.export.api import PRECISIONS, export_onnx  # noqa: E402
-from shrink.export.infer import estimate_inference, fit_inference  # noqa: E402
-from shrink.export.network import file_size  # noqa: E402
-from shrink.export.reference import relative_error  # noqa: E402
-from shrink.graph.samples import random_inputs  # noqa: E402
-from shrink.read.model import open_model  # noqa: E402
-from shrink.read.shapes import input_shapes  # noqa: E402
-from shrink.sizes import format_size, parse_size  # noqa: E402
+from shrink.errors import ShrinkError, first_line
+from shrink.export import session
+from shrink.export.graph.network import file_size
+from shrink.export.reference import relative_error
+from shrink.export.write import PRECISIONS
+from shrink.inference.api import export_onnx
+from shrink.inference.planning import estimate_inference, fit_inference
+from shrink.ir.samples import random_inputs
+from shrink.read.model import open_model
+from shrink.read.shapes import input_shapes
+from shrink.sizes import format_size, parse_size
 
 
 def _family(build: Callable[..., keras.Model]) -> Callable[[], keras.Model]:
@@ -111,7 +113,7 @@ def _watching_memory() -> Iterator[list[int]]:
 
 
 def _run(path: Path, feed: dict[str, np.ndarray]) -> list[np.ndarray]:
-    return session.call("predict", [path], [feed], options=session.Options())[0][0]
+    return session.call("predict", [path], [feed], options=session.SessionOptions())[0][0]
 
 
 def _convert(name: str, route: str, folder: Path) -> dict[str, Any]:
@@ -150,7 +152,7 @@ def _cell(path: Path, facts: dict[str, Any]) -> str:
         print(f"{path.name}: {first_line(failure)}", file=sys.stderr)
         return "does not run"
     shapes = {inputs[0].name: facts["x"].shape}
-    (seconds,) = session.call("race", [path], feed, shapes, options=session.Options())
+    (seconds,) = session.call("race", [path], feed, shapes, options=session.SessionOptions())
     return f"{format_size(file_size(path))}, {error:.0e}, {seconds * 1000:.3g} ms"
 
 
@@ -176,7 +178,7 @@ def _precisions(model: keras.Model, data: Any, test: Any, folder: Path, **option
     x, y = test
     feed = {model.inputs[0].name: x.astype(model.inputs[0].dtype)}
     shapes = dict.fromkeys(feed, (32, *x.shape[1:]))
-    times = session.call("race", paths, feed, shapes, options=session.Options())
+    times = session.call("race", paths, feed, shapes, options=session.SessionOptions())
     print("| Precision | Size | Share | Accuracy | 32 rows |\n|" + " --- |" * 5)
     for path, report, seconds in zip(paths, reports, times, strict=True):
         (made,) = _run(path, feed)
@@ -251,7 +253,12 @@ def file(options: argparse.Namespace, folder: Path) -> None:
         for target in (plain, small):
             usual, lean = (
                 session.call(
-                    "measure", target, feed, sizes, session.CPU, options=session.Options(lean)
+                    "measure",
+                    target,
+                    feed,
+                    sizes,
+                    session.CPU,
+                    options=session.SessionOptions(lean),
                 )
                 for lean in (False, True)
             )

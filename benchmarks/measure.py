@@ -237,9 +237,9 @@ def _train_dry(job: Job, folder: Path) -> Facts:
     import tensorflow as tf
 
     from shrink.errors import is_out_of_memory
-    from shrink.runtime import donation
-    from shrink.runtime.internals import all_layers
-    from shrink.runtime.stock import decline_cudnn
+    from shrink.internals.keras_api import all_layers
+    from shrink.runtime.analysis.stock import decline_cudnn
+    from shrink.runtime.memory import donation
     from tests import dry_gpu
 
     dry_gpu.keep_loops_on_the_host()

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shrink.runtime.graph import Graph
+from shrink.runtime.analysis.graph import Graph
 
 Batch = tuple[Any, ...]
 ACCUMULATED_PIECES = 4

@@ -6,22 +6,22 @@ from collections.abc import Iterator
 import keras
 from keras import layers
 
-from shrink.graph.interface import SchedulePass
-from shrink.graph.layout import Layout
-from shrink.graph.workload import Workload
+from shrink.ir.shapes import ShapeInfo
+from shrink.ir.workload import Workload
+from shrink.pass_api.passes import SchedulePass
+from shrink.pass_api.rewrites import Declined
 from shrink.planner.offers import Chunking, Chunks
 from shrink.planner.pieces import piece_sizes
-from shrink.planner.rewrites import Declined
-from shrink.runtime.chunk import MOST_STRETCHES, chunk_kind, may_chunk
-from shrink.runtime.graph import Node
-from shrink.runtime.step import head_layer
-from shrink.runtime.stock import is_plain
+from shrink.runtime.analysis.graph import Node
+from shrink.runtime.analysis.stock import is_plain
+from shrink.runtime.scheduling.chunk import MOST_STRETCHES, chunk_kind, may_chunk
+from shrink.runtime.scheduling.step import head_layer
 
 
 class Chunk(SchedulePass):
     name = "chunk"
 
-    def propose(self, workload: Workload, layout: Layout) -> Chunking | Declined:
+    def propose(self, workload: Workload, layout: ShapeInfo) -> Chunking | Declined:
         chunked = {
             index: options
             for index, node in enumerate(layout.nodes)
@@ -41,7 +41,7 @@ class Chunk(SchedulePass):
         return Chunking(chunked, head, positions)
 
 
-def _refusals(layout: Layout, head: int | None) -> Iterator[str]:
+def _refusals(layout: ShapeInfo, head: int | None) -> Iterator[str]:
     for node in filter(chunk_kind, layout.nodes):
         traits = layout.executor.traits(node)
         if reason := traits.why_coupled or traits.why_not_replayable:
@@ -51,7 +51,7 @@ def _refusals(layout: Layout, head: int | None) -> Iterator[str]:
         yield f"the outputs must exist whole, as {reason}"
 
 
-def _options(node: Node, layout: Layout) -> list[Chunks]:
+def _options(node: Node, layout: ShapeInfo) -> list[Chunks]:
     kind = chunk_kind(node)
     if kind is None or not may_chunk(node, layout.executor.traits(node)):
         return []
@@ -61,15 +61,15 @@ def _options(node: Node, layout: Layout) -> list[Chunks]:
     return [option for option in options if kind != "steps" or option.count <= MOST_STRETCHES]
 
 
-def _projections(node: Node, layout: Layout) -> int:
+def _projections(node: Node, layout: ShapeInfo) -> int:
     """The bytes, in one row, of the projected queries, keys and values, and of the result."""
-    layer, specs = node.operation, [layout.specs[slot] for slot in node.inputs[:2]]
+    layer, specs = node.operation, [layout.specs[value_id] for value_id in node.inputs[:2]]
     width = layer.num_heads * (layer.key_dim + layer.value_dim)
     itemsize = keras.ops.zeros((), layer.compute_dtype).dtype.size
     return int(sum(spec.shape[1] for spec in specs) * width * itemsize)
 
 
-def _head_start(layout: Layout) -> int | None:
+def _head_start(layout: ShapeInfo) -> int | None:
     """The position of a last Dense layer that only a softmax may follow."""
     result = layout.graph.outputs[0]
     for index in reversed(range(len(layout.nodes))):

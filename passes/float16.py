@@ -13,15 +13,14 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from shrink.graph import edit
-from shrink.graph.interface import ModelPass
-from shrink.graph.samples import random_inputs
-from shrink.graph.workload import Workload
-from shrink.lossy import probe
-from shrink.lossy.weights import all_have_values
-from shrink.planner.rewrites import Declined, Ladder, Rewrite
-from shrink.runtime import internals
-from shrink.runtime.graph import Graph, Node
+from shrink.internals import keras_api
+from shrink.ir import edit, probe
+from shrink.ir.samples import random_inputs
+from shrink.ir.weights import all_have_values
+from shrink.ir.workload import Workload
+from shrink.pass_api.passes import ModelPass
+from shrink.pass_api.rewrites import Alternatives, Declined, Rewrite
+from shrink.runtime.analysis.graph import Graph, Node
 from shrink.runtime.layers import Int8Embedding
 
 # float16 ends at 65,504. The margin is for rows that were not probed, and for training to come.
@@ -47,25 +46,26 @@ _SAFE_OPERATIONS = frozenset({
 class Float16(ModelPass):
     name = "float16"
     tier = "approximate"
+    after = ("int8",)
 
-    def propose(self, workload: Workload) -> Ladder | Declined:
+    def propose(self, workload: Workload) -> Alternatives | Declined:
         if reason := edit.obstacle(workload):
             return Declined(reason)
-        names = tuple(_twins(workload.model, "float16"))
+        names = tuple(_clones(workload.model, "float16"))
         if not names:
             return Declined("no layer can go from float32 to 16 bits: outputs and softmax must not")
         dtypes = ["float16", "bfloat16"] if _has_bfloat16(workload) else ["float16"]
-        rungs = [self._rewrite(names, dtype) for dtype in dtypes]
-        return Ladder(rungs, descending=False, fallbacks=True)
+        rewrites = [self._rewrite(names, dtype) for dtype in dtypes]
+        return Alternatives(rewrites, descending=False, fallbacks=True)
 
     def apply(self, workload: Workload, rewrite: Rewrite, *, values: bool) -> Workload:
         dtype = rewrite.settings["dtype"]
-        twins, named = _twins(workload.model, dtype), edit.named_layers(workload.model)
+        clones, named = _clones(workload.model, dtype), edit.named_layers(workload.model)
         if values and dtype == "float16":
-            by_layer = {id(named[name]): twin for name, twin in twins.items()}
+            by_layer = {id(named[name]): clone for name, clone in clones.items()}
             if overflowing := set(_overflowing(workload, by_layer)):
-                twins = _twins(workload.model, dtype, frozenset(overflowing))
-        edits = {id(named[name]): edit.Edit([twin]) for name, twin in twins.items()}
+                clones = _clones(workload.model, dtype, frozenset(overflowing))
+        edits = {id(named[name]): edit.Edit([clone]) for name, clone in clones.items()}
         scaling = workload.loss_scaling or dtype == "float16"
         return replace(workload, model=edit.rebuild(workload.model, edits), loss_scaling=scaling)
 
@@ -91,13 +91,13 @@ def _has_bfloat16(workload: Workload) -> bool:
     return bool(details) and all(d.get("compute_capability", (0, 0)) >= (8, 0) for d in details)
 
 
-def _twins(
+def _clones(
     model: keras.Model, dtype: str, overflowing: frozenset[int] = frozenset()
 ) -> dict[str, keras.Layer]:
     """The 16-bit twin of every layer that may have one, by name."""
     graph = Graph(model)
     kept = {*overflowing, *edit.tied_layers(model), *_preparing_inputs(graph)}
-    twins: dict[int, keras.Layer | None] = {}
+    clones: dict[int, keras.Layer | None] = {}
     exact = set(graph.outputs)  # tensors that must be made in float32
     for node in reversed(graph.nodes):
         operation, needed = node.operation, not exact.isdisjoint(node.outputs)
@@ -106,15 +106,17 @@ def _twins(
                 exact.update(node.inputs)
             continue
         if needed or id(operation) in kept or _is_delicate(operation):
-            twins[id(operation)] = None
-        elif id(operation) not in twins:
-            twins[id(operation)] = _twin(node, graph, dtype)
+            clones[id(operation)] = None
+        elif id(operation) not in clones:
+            clones[id(operation)] = _clone(node, graph, dtype)
         casts = operation.autocast and not isinstance(operation, keras.Model)
-        casts |= twins[id(operation)] is not None and edit.is_stock(operation)
+        casts |= clones[id(operation)] is not None and edit.is_stock(operation)
         if not casts or (needed and _only_rearranges(operation)):
             exact.update(node.inputs)
     named = edit.named_layers(model)
-    return {name: twin for name, layer in named.items() if (twin := twins[id(layer)]) is not None}
+    return {
+        name: clone for name, layer in named.items() if (clone := clones[id(layer)]) is not None
+    }
 
 
 def _only_rearranges(layer: keras.Layer) -> bool:
@@ -141,23 +143,23 @@ def _is_delicate(layer: keras.Layer) -> bool:
         isinstance(inner, _DELICATE)
         or inner.activity_regularizer is not None
         or getattr(getattr(inner, "activation", None), "__name__", "") in _DELICATE_ACTIVATIONS
-        for inner in internals.all_layers(layer)
+        for inner in keras_api.all_layers(layer)
     )
 
 
-def _twin(node: Node, graph: Graph, dtype: str) -> keras.Layer | None:
-    twin = edit.with_policy(node.operation, f"mixed_{dtype}")
-    if twin is None or edit.is_stock(twin):
-        return twin
+def _clone(node: Node, graph: Graph, dtype: str) -> keras.Layer | None:
+    clone = edit.with_policy(node.operation, f"mixed_{dtype}")
+    if clone is None or edit.is_stock(clone):
+        return clone
     # The user's layer may build float32 layers inside, mix in float32 constants or add a loss.
-    inside = [inner for inner in internals.all_layers(twin)[1:] if inner.weights]
+    inside = [inner for inner in keras_api.all_layers(clone)[1:] if inner.weights]
     if inside and all(inner.compute_dtype != dtype for inner in inside):
         return None
-    traced = edit.trace_call(node, graph.tensors, twin)
-    return twin if traced and not traced.structured_outputs else None
+    traced = edit.trace_call(node, graph.tensors, clone)
+    return clone if traced and not traced.structured_outputs else None
 
 
-def _overflowing(workload: Workload, twins: dict[int, keras.Layer]) -> Iterator[int]:
+def _overflowing(workload: Workload, clones: dict[int, keras.Layer]) -> Iterator[int]:
     """The layers that meet numbers too large for float16, on the data or else on random inputs."""
     model = workload.model
     if not all_have_values(model) or not probe.piece_rows(workload):
@@ -170,18 +172,18 @@ def _overflowing(workload: Workload, twins: dict[int, keras.Layer]) -> Iterator[
     for inputs in pieces or [random_inputs(model, workload.input_shapes, rows)]:
         for training in modes:
             for node, values in probe.run(graph, inputs, training):
-                twin = twins.get(id(node.operation))
-                if twin is not None and _overflows(node, twin, values, training):
+                clone = clones.get(id(node.operation))
+                if clone is not None and _overflows(node, clone, values, training):
                     yield id(node.operation)
 
 
-def _overflows(node: Node, twin: keras.Layer, values: dict[int, Any], training: bool) -> bool:
-    seen = [values[slot] for slot in (*node.inputs, *node.outputs)]
-    if not edit.is_stock(twin):
+def _overflows(node: Node, clone: keras.Layer, values: dict[int, Any], training: bool) -> bool:
+    seen = [values[value_id] for value_id in (*node.inputs, *node.outputs)]
+    if not edit.is_stock(clone):
         # The user's layer may overflow inside and still return small numbers.
         trial = dict(values)
         with keras.StatelessScope():
-            replace(node, operation=twin).run(trial, training)
-        seen += [trial[slot] for slot in node.outputs]
+            replace(node, operation=clone).run(trial, training)
+        seen += [trial[value_id] for value_id in node.outputs]
     floats = [getattr(t, "values", t) for t in seen if t.dtype.is_floating]
     return not all(np.all(tf.reduce_max(tf.abs(t)).numpy() <= _LARGEST_SAFE) for t in floats)

@@ -11,12 +11,12 @@ import keras
 import numpy as np
 from keras import layers
 
-from shrink.graph import edit
-from shrink.graph.interface import ModelPass
-from shrink.graph.workload import Workload
-from shrink.lossy.weights import Matrix, copy_small, is_plain
-from shrink.planner.rewrites import Declined, Ladder, Rewrite
-from shrink.runtime.graph import Graph
+from shrink.ir import edit
+from shrink.ir.weights import Matrix, copy_small, is_plain
+from shrink.ir.workload import Workload
+from shrink.pass_api.passes import ModelPass
+from shrink.pass_api.rewrites import Alternatives, Declined, Rewrite
+from shrink.runtime.analysis.graph import Graph
 from shrink.runtime.layers import Int8Conv, Int8ConvTranspose, Int8Dense, Int8Embedding, Int8Layer
 from shrink.sizes import format_size
 
@@ -24,7 +24,7 @@ _SEPARABLE = {
     layers.SeparableConv1D: layers.DepthwiseConv1D,
     layers.SeparableConv2D: layers.DepthwiseConv2D,
 }
-_STAND_INS: dict[type, Any] = {
+_QUANTIZED: dict[type, Any] = {
     layers.Embedding: Int8Embedding,
     layers.Dense: Int8Dense,
     **dict.fromkeys((layers.Conv1D, layers.Conv2D, layers.Conv3D, *_SEPARABLE), Int8Conv),
@@ -40,7 +40,7 @@ class Int8(ModelPass):
     name = "int8"
     tier = "approximate"
 
-    def propose(self, workload: Workload) -> Ladder | Declined:
+    def propose(self, workload: Workload) -> Alternatives | Declined:
         if reason := edit.obstacle(workload):
             return Declined(reason)
         graph = Graph(workload.model)
@@ -52,7 +52,7 @@ class Int8(ModelPass):
         frozen = {
             name: layer
             for name, layer in edit.named_layers(workload.model).items()
-            if type(layer) in _STAND_INS and is_plain(layer) and not layer.trainable_weights
+            if type(layer) in _QUANTIZED and is_plain(layer) and not layer.trainable_weights
             if _size(layer) >= _SMALLEST and id(layer) not in irregular
         }
         if not frozen:
@@ -67,17 +67,17 @@ class Int8(ModelPass):
         summary = (
             f"Stores {format_size(4 * count)} of frozen weights as {format_size(count)} of int8."
         )
-        return Ladder([Rewrite(self.name, self.tier, names, summary)])
+        return Alternatives([Rewrite(self.name, self.tier, names, summary)])
 
     def apply(self, workload: Workload, rewrite: Rewrite, *, values: bool) -> Workload:
         named, new_name = edit.named_layers(workload.model), edit.name_maker(workload.model)
         chosen = [named[name] for name in rewrite.layers]
-        edits = {id(layer): edit.Edit(_stand_in(layer, new_name)) for layer in chosen}
+        edits = {id(layer): edit.Edit(_quantized_layers(layer, new_name)) for layer in chosen}
         model = edit.rebuild(workload.model, edits)
         for layer in chosen if values else ():
-            *depthwise, stand_in = edits[id(layer)].layers
-            _quantize(layer, stand_in)
-            copy_small(getattr(stand_in, "bias", None), getattr(layer, "bias", None))
+            *depthwise, quantized = edits[id(layer)].layers
+            _quantize(layer, quantized)
+            copy_small(getattr(quantized, "bias", None), getattr(layer, "bias", None))
             if depthwise:
                 copy_small(depthwise[0].kernel, layer.depthwise_kernel)
         return replace(workload, model=model)
@@ -91,8 +91,8 @@ def _size(layer: keras.Layer) -> int:
     return int(math.prod(_kernel(layer).shape))
 
 
-def _stand_in(layer: keras.Layer, new_name: Any) -> list[keras.Layer]:
-    kind = _STAND_INS[type(layer)]
+def _quantized_layers(layer: keras.Layer, new_name: Any) -> list[keras.Layer]:
+    kind = _QUANTIZED[type(layer)]
     common = {"dtype": layer.dtype_policy, "trainable": False}
     own = {"name": layer.name, "activity_regularizer": layer.activity_regularizer, **common}
     if kind is Int8Embedding:

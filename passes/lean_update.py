@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
-from shrink.graph.interface import ModelPass
-from shrink.graph.workload import Workload
-from shrink.planner.rewrites import Declined, Ladder, Rewrite
-from shrink.runtime.updates import is_large, why_not_in_blocks
+from shrink.ir.workload import Workload
+from shrink.pass_api.passes import ModelPass
+from shrink.pass_api.rewrites import Alternatives, Declined, Rewrite
+from shrink.runtime.scheduling.lean_update import is_large, why_not_in_blocks
 
 
 class LeanUpdate(ModelPass):
     name = "lean-update"
     tier = "exact"
 
-    def propose(self, workload: Workload) -> Ladder | Declined:
+    def propose(self, workload: Workload) -> Alternatives | Declined:
         layers = tuple(
             layer.name
             for layer in workload.model.layers
@@ -27,7 +27,7 @@ class LeanUpdate(ModelPass):
         if reason := why_not_in_blocks(workload.optimizer):
             return Declined(reason)
         summary = "Large weights are updated in place, a block of rows at a time."
-        return Ladder([Rewrite(self.name, self.tier, layers, summary)])
+        return Alternatives([Rewrite(self.name, self.tier, layers, summary)])
 
     def apply(self, workload: Workload, rewrite: Rewrite, *, values: bool) -> Workload:
         return replace(workload, lean_update=True)

@@ -4,18 +4,18 @@ Where every layer treats the rows independently, the whole step loops. Otherwise
 layers do, with BatchNormalization's statistics gathered over the whole batch in extra passes.
 """
 
-from shrink.graph.interface import SchedulePass
-from shrink.graph.layout import Layout
-from shrink.graph.workload import Workload
+from shrink.ir.shapes import ShapeInfo
+from shrink.ir.workload import Workload
+from shrink.pass_api.passes import SchedulePass
+from shrink.pass_api.rewrites import Declined
 from shrink.planner.offers import RowSplit
-from shrink.planner.rewrites import Declined
-from shrink.runtime.split import may_split
+from shrink.runtime.scheduling.split import may_split
 
 
 class Microbatch(SchedulePass):
     name = "microbatch"
 
-    def propose(self, workload: Workload, layout: Layout) -> RowSplit | Declined:
+    def propose(self, workload: Workload, layout: ShapeInfo) -> RowSplit | Declined:
         if workload.batch_size == 1:
             return Declined("the batch has one row")
         traits = [layout.executor.traits(node) for node in layout.nodes]
@@ -24,8 +24,8 @@ class Microbatch(SchedulePass):
             for index, node in enumerate(layout.nodes)
             if may_split(node, traits[index], True)
             and all(
-                layout.specs[slot].shape[:1] == (layout.rows,)
-                for slot in (*node.inputs, *node.outputs)
+                layout.specs[value_id].shape[:1] == (layout.rows,)
+                for value_id in (*node.inputs, *node.outputs)
             )
         )
         reason = _why_no_loop(workload, layout)
@@ -36,7 +36,7 @@ class Microbatch(SchedulePass):
         return RowSplit(nodes, not reason and exact, not reason and not exact, twice, reason)
 
 
-def _why_no_loop(workload: Workload, layout: Layout) -> str:
+def _why_no_loop(workload: Workload, layout: ShapeInfo) -> str:
     """Why the whole step cannot loop, even with BatchNormalization's statistics from each part."""
     traits = {node.name: layout.executor.traits(node) for node in layout.nodes}
     for name, found in traits.items():

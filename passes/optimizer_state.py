@@ -2,17 +2,18 @@
 
 from dataclasses import replace
 
-from shrink.graph.interface import ModelPass
-from shrink.graph.workload import Workload
-from shrink.planner.rewrites import Declined, Ladder, Rewrite
+from shrink.ir.workload import Workload
+from shrink.pass_api.passes import ModelPass
+from shrink.pass_api.rewrites import Alternatives, Declined, Rewrite
 from shrink.runtime.optimizers import is_compacted, why_not_compact
 
 
 class OptimizerState(ModelPass):
     name = "optimizer-state"
     tier = "approximate"
+    after = ("float16",)
 
-    def propose(self, workload: Workload) -> Ladder | Declined:
+    def propose(self, workload: Workload) -> Alternatives | Declined:
         if reason := why_not_compact(workload.optimizer):
             return Declined(reason)
         layers = tuple(
@@ -23,7 +24,7 @@ class OptimizerState(ModelPass):
         if not layers:
             return Declined("no trainable weight is large enough for 8-bit moments")
         summary = "The optimizer keeps its moments in 8 bits, and starts them anew."
-        return Ladder([Rewrite(self.name, self.tier, layers, summary)])
+        return Alternatives([Rewrite(self.name, self.tier, layers, summary)])
 
     def apply(self, workload: Workload, rewrite: Rewrite, *, values: bool) -> Workload:
         return replace(workload, compact_optimizer=True)

@@ -4,14 +4,14 @@ import functools
 import math
 from collections.abc import Iterator
 
-from shrink.graph.interface import SchedulePass
-from shrink.graph.layout import Layout
-from shrink.graph.workload import Workload
+from shrink.ir.shapes import ShapeInfo
+from shrink.ir.workload import Workload
+from shrink.pass_api.passes import SchedulePass
+from shrink.pass_api.rewrites import Declined
 from shrink.planner.offers import Tiling, Windows
-from shrink.planner.rewrites import Declined
-from shrink.runtime.locality import is_spatial, links_along
-from shrink.runtime.split import is_bare_convolution, may_split
-from shrink.runtime.windows import Extent, divide, measure
+from shrink.runtime.analysis.locality import is_spatial, links_along
+from shrink.runtime.scheduling.split import is_bare_convolution, may_split
+from shrink.runtime.tiling.windows import Extent, divide, measure
 
 _MOST_WINDOWS = 4096
 _MOST_REDUNDANCY = 6  # the windows' total area, over the whole's
@@ -22,7 +22,7 @@ _STRIDED = 0.08  # the waste that a cut on a later axis adds, whose windows are 
 class Tile(SchedulePass):
     name = "tile"
 
-    def propose(self, workload: Workload, layout: Layout) -> Tiling | Declined:
+    def propose(self, workload: Workload, layout: ShapeInfo) -> Tiling | Declined:
         executor = layout.executor
         nodes = frozenset(
             index
@@ -41,14 +41,18 @@ class Tile(SchedulePass):
         return Tiling(nodes, windows, bare)
 
 
-def _windows(layout: Layout, start: int, stop: int) -> Iterator[Windows]:
+def _windows(layout: ShapeInfo, start: int, stop: int) -> Iterator[Windows]:
     """Ever smaller windows, each time cut on the axis where that wastes least."""
     graph, nodes = layout.graph, layout.nodes[start:stop]
     locals_ = [local for node in nodes if (local := layout.executor.local(node))]
-    taken = [slot for slot in graph.boundary(start, stop)[0] if is_spatial(graph.tensors[slot])]
+    taken = [
+        value_id
+        for value_id in graph.boundary(start, stop)[0]
+        if is_spatial(graph.tensors[value_id])
+    ]
     ladders = []
     for axis in range(len(locals_[0].reaches)):
-        sizes = {slot: layout.specs[slot].shape[axis + 1] for slot in taken}
+        sizes = {value_id: layout.specs[value_id].shape[axis + 1] for value_id in taken}
         extents = measure(links_along(axis, nodes, locals_, graph), sizes)
         if extents is None:
             return

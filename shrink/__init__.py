@@ -11,8 +11,8 @@ from shrink.runtime.outgrown import ShrinkWarning
 
 if TYPE_CHECKING:
     from shrink.api import estimate, load, report, rewrite
-    from shrink.export.api import export_onnx
-    from shrink.graph.strip import strip
+    from shrink.inference.api import export_onnx
+    from shrink.ir.strip import strip
     from shrink.watch import MemoryWatch
 
 __all__ = [
@@ -33,7 +33,7 @@ __all__ = [
 
 # These need TensorFlow, which takes seconds to import.
 _ON_FIRST_USE = dict.fromkeys(("estimate", "load", "report", "rewrite"), "api")
-_ON_FIRST_USE |= {"export_onnx": "export.api", "strip": "graph.strip", "MemoryWatch": "watch"}
+_ON_FIRST_USE |= {"export_onnx": "inference.api", "strip": "ir.strip", "MemoryWatch": "watch"}
 
 
 def __getattr__(name: str) -> Any:

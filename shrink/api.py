@@ -11,18 +11,18 @@ import keras
 
 from shrink import card as cards
 from shrink.errors import InputError
+from shrink.internals import deferred
 from shrink.options import Options
-from shrink.pipeline.intake import take_in
 from shrink.pipeline.run import Run
 from shrink.pipeline.sizing import size_up
-from shrink.planner.rewrites import Tier
 from shrink.progress import progress
+from shrink.read.frontend import read_job
 from shrink.read.model import open_model
 from shrink.reporting.estimate import Estimate
 from shrink.reporting.report import Report
-from shrink.runtime import internals
 from shrink.runtime.model import report_in
 from shrink.runtime.outgrown import ShrinkWarning
+from shrink.tiers import Tier
 
 Source: TypeAlias = keras.Model | str | os.PathLike[str]
 
@@ -68,11 +68,11 @@ def rewrite(
     gpu = cards.find(card, options.device, budget)
     size = cards.resolve_budget(budget, gpu)
     with progress(verbose) as say:
-        job = take_in(model, options, gpu)
+        job = read_job(model, options, gpu)
         if mode == "train":
             return Run(job, size, options, say).finish(in_users_process=True)
         # Training needs no onnx, which a notebook may be unable to import until it restarts.
-        from shrink.pipeline.inference import plan_inference
+        from shrink.inference.rewrite import plan_inference
 
         say("Planning and exporting for inference")
         with tempfile.TemporaryDirectory(prefix="shrink-") as folder:
@@ -105,7 +105,7 @@ def estimate(
     gpu = cards.find(card, options.device, budget)
     size = cards.budget_if_any(budget, gpu)
     with progress(False):
-        return size_up(take_in(model, options, gpu, values=False), size, options)
+        return size_up(read_job(model, options, gpu, values=False), size, options)
 
 
 def load(
@@ -117,7 +117,7 @@ def load(
 ) -> keras.Model:
     """Open a rewritten model, or any other that the command reads, as a Keras 3 model."""
     opened = open_model(path, weights=weights, custom_objects=custom_objects, trust_code=trust_code)
-    internals.materialize(opened.model.variables)
+    deferred.materialize(opened.model.variables)
     for note in opened.warnings:
         warnings.warn(note, ShrinkWarning, stacklevel=2)
     return opened.model

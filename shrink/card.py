@@ -101,11 +101,11 @@ def in_sight() -> Card | None:
     """The first card that this process uses, or else that its workers would."""
     import tensorflow as tf
 
-    from shrink.runtime import internals
+    from shrink.internals import tf_api
 
     visible = tf.config.get_visible_devices("GPU")
     index = int(visible[0].name.rpartition(":")[2]) if visible else 0
-    has_pool = bool(visible) and internals.is_started()
+    has_pool = bool(visible) and tf_api.is_started()
     found = run_in_worker("shrink.driver:describe", index, not has_pool, seconds=_DRIVER_SECONDS)
     if found is None:
         return None

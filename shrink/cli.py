@@ -18,9 +18,9 @@ import click
 from shrink import card, outputs
 from shrink.errors import InputError, ShrinkError, first_line
 from shrink.options import Options
-from shrink.planner.rewrites import TIERS
 from shrink.progress import progress
 from shrink.sizes import parse_size
+from shrink.tiers import TIERS
 
 _INTERRUPTED = 130
 

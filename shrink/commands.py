@@ -10,16 +10,17 @@ import tensorflow as tf
 
 from shrink import card
 from shrink.errors import ShrinkError
-from shrink.export.api import ExportReport, export_onnx
+from shrink.export.report import ExportReport
+from shrink.inference.api import export_onnx
+from shrink.inference.rewrite import plan_inference
+from shrink.internals import deferred
 from shrink.options import Options
-from shrink.pipeline.inference import plan_inference
-from shrink.pipeline.intake import Job, take_in
 from shrink.pipeline.run import Run
 from shrink.pipeline.sizing import size_up
+from shrink.read.frontend import Job, read_job
 from shrink.read.model import open_model
 from shrink.reporting.estimate import Estimate
 from shrink.reporting.report import Report
-from shrink.runtime import internals
 from shrink.runtime.model import amend_plan, report_in
 
 Say = Callable[[str], None]
@@ -34,7 +35,7 @@ def rewrite_into(
 ) -> Report:
     gpu = card.find(options.card, options.device, budget)
     size = card.resolve_budget(budget, gpu)
-    job = take_in(source, options, gpu)
+    job = read_job(source, options, gpu)
     if options.mode == "train":
         model = _for_training(folder, job, size, options, say)
     else:
@@ -71,7 +72,7 @@ def _for_training(folder: Path, job: Job, budget: int, options: Options, say: Sa
 def estimate(source: str, budget: str | None, options: Options) -> Estimate:
     gpu = card.find(options.card, options.device, budget)
     size = card.budget_if_any(budget, gpu)
-    return size_up(take_in(source, options, gpu, values=False), size, options)
+    return size_up(read_job(source, options, gpu, values=False), size, options)
 
 
 def export(source: str, path: Path, precision: str | None, options: Options) -> ExportReport:
@@ -81,7 +82,7 @@ def export(source: str, path: Path, precision: str | None, options: Options) -> 
         custom_objects=options.custom_objects,
         trust_code=options.trust_code,
     )
-    internals.materialize(opened.model.variables)
+    deferred.materialize(opened.model.variables)
     report = export_onnx(
         opened.model,
         path,

@@ -7,9 +7,9 @@ from typing import Any
 
 from shrink.card import named
 from shrink.errors import InputError
-from shrink.graph.registry import check_names
-from shrink.planner.rewrites import TIERS, Tier
+from shrink.registry import check_names
 from shrink.sizes import parse_size
+from shrink.tiers import TIERS, Tier
 
 
 @dataclass

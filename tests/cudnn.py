@@ -9,7 +9,7 @@ from unittest import mock
 
 import tensorflow as tf
 
-from shrink.runtime import internals
+from shrink.internals import keras_api
 
 
 def _lstm(from_input, from_state, h, c):
@@ -50,5 +50,5 @@ def _kernel(input, input_h, input_c, params, sequence_lengths, rnn_mode, time_ma
 
 @contextlib.contextmanager
 def emulated_cudnn():
-    with internals.cudnn(True), mock.patch.object(tf.raw_ops, "CudnnRNNV3", _kernel):
+    with keras_api.cudnn(True), mock.patch.object(tf.raw_ops, "CudnnRNNV3", _kernel):
         yield

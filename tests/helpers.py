@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from shrink.runtime.graph import Graph
+from shrink.runtime.analysis.graph import Graph
 from shrink.runtime.model import with_plan
 from shrink.runtime.plan import Plan, Schedule
 

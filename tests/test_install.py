@@ -103,7 +103,7 @@ def test_another_back_end_gets_one_error_that_says_how_to_switch():
     start += "MESSAGE = \"is 'jax'. Restart Python.*KERAS_BACKEND\"\n"
     stock = "with pytest.raises(shrink.InputError, match=MESSAGE):\n"
     stock += "    keras.saving.load_model('tests/formats/2-every_block.keras')\n"
-    stock += "import sys\nassert 'shrink.runtime.internals' not in sys.modules\n"
+    stock += "import sys\nassert 'shrink.internals.keras_api' not in sys.modules\n"
     run(start + REFUSALS + stock)
 
 

@@ -4,7 +4,7 @@ import bisect
 from collections import Counter
 from collections.abc import Iterable
 
-from shrink.estimator.trace import Buffer, Trace
+from shrink.estimator.trace import Buffer, MemoryTrace
 
 _BFC_GRANULE = 256
 _BFC_LARGEST_WASTE = 128 * 2**20
@@ -13,7 +13,7 @@ _NEGLIGIBLE = 1 / 256
 _MOST_PACKED = 400
 
 
-def pad_as_bfc(trace: Trace) -> None:
+def pad_as_bfc(trace: MemoryTrace) -> None:
     """Set each buffer's padding as TensorFlow's best-fit-with-coalescing allocator would.
 
     It takes the smallest free chunk that fits, and splits it only if the rest is as large as the
@@ -66,7 +66,7 @@ def resident_padding(sizes: Iterable[int]) -> int:
     return max((size for size in sizes if size < _BFC_LARGEST_WASTE), default=0)
 
 
-def unforeseen_padding(trace: Trace) -> int:
+def unforeseen_padding(trace: MemoryTrace) -> int:
     """Two equal neighbours leave a hole, and if any small request takes its start, a third gets all
     the rest. That depends on the order of small requests, so it is taken to happen once.
     """
@@ -77,7 +77,7 @@ def unforeseen_padding(trace: Trace) -> int:
     return max(largest - sum(buffer.padding for buffer in alive), 0)
 
 
-def heap_gaps(trace: Trace) -> int:
+def heap_gaps(trace: MemoryTrace) -> int:
     """The holes in XLA's one block of temporaries, packed largest first into the tightest gap."""
     ranked = sorted(trace.buffers, key=lambda b: (-b.bytes, b.start - min(b.end, trace.now)))
     large = [b for b in ranked[:_MOST_PACKED] if b.bytes > _NEGLIGIBLE * ranked[0].bytes]

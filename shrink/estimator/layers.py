@@ -7,30 +7,31 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shrink.estimator.costs import op_scratch
+from shrink.estimator.costs.ops import op_scratch
 from shrink.estimator.profiles import Profile
 from shrink.estimator.simulate import split_step
-from shrink.graph.layout import Layout, Spec
-from shrink.planner.chain import Chain, Cost, Survey
-from shrink.runtime import convolution, internals
-from shrink.runtime.allowance import variable_bytes
-from shrink.runtime.graph import Node, Slot
+from shrink.internals import keras_api
+from shrink.ir.shapes import ShapeInfo, ValueSpec
+from shrink.pass_api.costs import Chain, LayerProfile, NodeCost
+from shrink.runtime.analysis.graph import Node, ValueRef
+from shrink.runtime.analysis.stock import is_stock
+from shrink.runtime.analysis.traits import takes_batch_statistics
+from shrink.runtime.memory.allowance import variable_bytes
+from shrink.runtime.scheduling import convolution
 from shrink.runtime.snapshot import Snapshot, gradients_of
-from shrink.runtime.stock import is_stock
-from shrink.runtime.traits import takes_batch_statistics
 
 # TensorFlow's executor makes each term of an update whole, where XLA fuses them.
 _UPDATE_COPIES = {False: 3.0, True: 1.0}
 
 
-class Surveyor:
+class LayerProfiler:
     """Traces each distinct layer once, also across the versions of a model."""
 
     def __init__(self, profile: Profile) -> None:
         self._profile = profile
         self._known: dict[Any, dict[str, Any]] = {}
 
-    def survey(self, layout: Layout, batch_size: int, resident_bytes: int) -> Survey:
+    def survey(self, layout: ShapeInfo, batch_size: int, resident_bytes: int) -> LayerProfile:
         differentiable: set[int] = set()
         for node in layout.nodes:
             if _weights(node) or not differentiable.isdisjoint(node.inputs):
@@ -38,7 +39,7 @@ class Surveyor:
                 differentiable.update(floats)
         low, high = (self._chain(layout, n, differentiable) for n in (1, max(layout.rows, 2)))
         profile = self._profile
-        return Survey(
+        return LayerProfile(
             low,
             high,
             batch_size,
@@ -48,39 +49,43 @@ class Surveyor:
             profile.bytes_per_second,
         )
 
-    def _chain(self, layout: Layout, rows: int, differentiable: set[int]) -> Chain:
+    def _chain(self, layout: ShapeInfo, rows: int, differentiable: set[int]) -> Chain:
         def resized(shape: tuple[int, ...]) -> tuple[int, ...]:
             by_row = shape and shape[0] % layout.rows == 0
             return (shape[0] // layout.rows * rows, *shape[1:]) if by_row else shape
 
         specs = {
-            slot: Spec(
+            value_id: ValueSpec(
                 resized(spec.shape), spec.dtype, spec.mask_shape and resized(spec.mask_shape)
             )
-            for slot, spec in layout.specs.items()
+            for value_id, spec in layout.specs.items()
         }
         costs = [self._cost(node, specs, differentiable) for node in layout.nodes]
-        sizes = {slot: float(specs[slot].bytes) for node in layout.nodes for slot in node.outputs}
+        sizes = {
+            value_id: float(specs[value_id].bytes)
+            for node in layout.nodes
+            for value_id in node.outputs
+        }
         return Chain(costs, sizes, frozenset(differentiable), frozenset(layout.graph.outputs), rows)
 
-    def _cost(self, node: Node, specs: dict[int, Spec], differentiable: set[int]) -> Cost:
+    def _cost(self, node: Node, specs: dict[int, ValueSpec], differentiable: set[int]) -> NodeCost:
         inputs = tuple(dict.fromkeys(node.inputs))
-        slots = (*inputs, *node.outputs)
-        shapes = tuple((specs[slot], slot in differentiable) for slot in slots)
+        value_ids = (*inputs, *node.outputs)
+        shapes = tuple((specs[value_id], value_id in differentiable) for value_id in value_ids)
         key = (_identity(node, inputs), shapes)
         if key not in self._known:
             try:
                 self._known[key] = self._measure(node, inputs, specs, differentiable)
             except (ValueError, tf.errors.InvalidArgumentError):  # it takes one batch size only
-                self._known[key] = {"saved": range(len(slots))}
+                self._known[key] = {"saved": range(len(value_ids))}
         amounts = dict(self._known[key])
-        return Cost(
+        return NodeCost(
             inputs,
             node.outputs,
-            tuple(slots[position] for position in amounts.pop("saved")),
+            tuple(value_ids[position] for position in amounts.pop("saved")),
             weight_gradients=sum(map(variable_bytes, _weights(node))),
             normalizes=takes_batch_statistics(node, True),
-            **amounts | self._own_gradients(node.operation, specs[slots[0]].shape),
+            **amounts | self._own_gradients(node.operation, specs[value_ids[0]].shape),
         )
 
     def _own_gradients(self, layer: Any, shape: tuple[int, ...]) -> dict[str, Any]:
@@ -96,38 +101,45 @@ class Surveyor:
         }
 
     def _measure(
-        self, node: Node, inputs: tuple[int, ...], specs: dict[int, Spec], differentiable: set[int]
+        self,
+        node: Node,
+        inputs: tuple[int, ...],
+        specs: dict[int, ValueSpec],
+        differentiable: set[int],
     ) -> dict[str, Any]:
         boundary = 0
 
         def step(tensors: list[Any], incoming: list[Any], masks: list[Any]) -> list[Any]:
             nonlocal boundary
             values, snapshot = dict(zip(inputs, tensors, strict=True)), Snapshot(node.variables)
-            sources = [values[slot] for slot in inputs if slot in differentiable]
+            sources = [values[value_id] for value_id in inputs if value_id in differentiable]
             sources += [snapshot.values[id(weight)] for weight in _weights(node)]
             for tensor, mask in zip(tensors, masks, strict=True):
-                internals.set_mask(tensor, mask)
+                keras_api.set_mask(tensor, mask)
             with tf.GradientTape(watch_accessed_variables=False) as tape, snapshot.scope():
                 tape.watch(sources)
                 node.run(values, True)
-                outputs = [tf.identity(values[slot]) for slot in node.outputs]
+                outputs = [tf.identity(values[value_id]) for value_id in node.outputs]
             boundary = len(tf.compat.v1.get_default_graph().get_operations())
             found = (
                 gradients_of(tape, zip(outputs, incoming, strict=True), sources) if sources else []
             )
             return outputs + [getattr(g, "values", g) for g in found if g is not None]
 
-        def spec(slot: int) -> tf.TensorSpec:
-            return tf.TensorSpec(specs[slot].shape, specs[slot].dtype)
+        def spec(value_id: int) -> tf.TensorSpec:
+            return tf.TensorSpec(specs[value_id].shape, specs[value_id].dtype)
 
-        masks = [specs[slot].mask_shape for slot in inputs]
+        masks = [specs[value_id].mask_shape for value_id in inputs]
         with (
             warnings.catch_warnings(action="ignore"),
-            internals.cudnn(self._profile.device == "gpu", node.operation),
+            keras_api.cudnn(self._profile.device == "gpu", node.operation),
         ):
             function = tf.function(step, autograph=False).get_concrete_function(
-                [spec(slot) for slot in inputs],
-                [spec(slot) if slot in differentiable else None for slot in node.outputs],
+                [spec(value_id) for value_id in inputs],
+                [
+                    spec(value_id) if value_id in differentiable else None
+                    for value_id in node.outputs
+                ],
                 [shape and tf.TensorSpec(shape, tf.bool) for shape in masks],
             )
         memory = split_step(function, boundary, self._profile)
@@ -156,10 +168,10 @@ def _weights(node: Node) -> list[keras.Variable]:
 def _identity(node: Node, inputs: tuple[int, ...]) -> Any:
     """Equal for calls that trace alike."""
     arguments = keras.tree.map_structure(
-        lambda item: f"#{inputs.index(item.index)}" if isinstance(item, Slot) else item,
+        lambda item: f"#{inputs.index(item.index)}" if isinstance(item, ValueRef) else item,
         node.arguments,
     )
-    layers = internals.all_layers(node.operation)
+    layers = keras_api.all_layers(node.operation)
     what: Any = node.operation
     if len(layers) == 1 and is_stock(what) and not isinstance(what, keras.layers.Lambda):
         settings = {key: value for key, value in what.get_config().items() if key != "name"}

@@ -46,7 +46,7 @@ def profile_for(device: str, *, jit_compile: bool) -> Profile:
         return _GPU if jit_compile else dataclasses.replace(_GPU, xla=False)
     if device != "cpu":
         raise InputError(f"The device must be 'cpu' or 'gpu', but is {device!r}.")
-    from shrink.runtime.internals import uses_onednn
+    from shrink.internals.tf_api import uses_onednn
 
     cores = _cores()
     return Profile(

@@ -9,12 +9,12 @@ from types import MappingProxyType
 from typing import Any
 
 from shrink.estimator.allocators import resident_padding
-from shrink.estimator.compiler import compile_program
-from shrink.estimator.executor import execute
 from shrink.estimator.profiles import Profile
-from shrink.estimator.program import Program, Shape, Value
-from shrink.estimator.reader import read_function
-from shrink.estimator.trace import Buffer, Trace
+from shrink.estimator.program.nodes import Program, Shape, Value
+from shrink.estimator.program.reader import read_function
+from shrink.estimator.tf.executor import execute
+from shrink.estimator.trace import Buffer, MemoryTrace
+from shrink.estimator.xla.compiler import compile_program
 
 PARTS = ("weights", "optimizer", "gradients", "activations", "scratch", "batch")
 _TIMELINE_POINTS = 300
@@ -148,7 +148,7 @@ def split_step(function: Any, boundary: int, profile: Profile) -> LayerMemory:
     )
 
 
-def _run(program: Program, profile: Profile) -> Trace:
+def _run(program: Program, profile: Profile) -> MemoryTrace:
     return (compile_program if profile.xla else execute)(program, profile)
 
 

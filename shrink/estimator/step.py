@@ -9,14 +9,14 @@ import tensorflow as tf
 from shrink import card
 from shrink.estimator.profiles import Profile, profile_for
 from shrink.estimator.simulate import Simulation, simulate, without_collection
-from shrink.graph.assemble import assemble, sparing_inner_optimizers
-from shrink.graph.targets import batch_specs
-from shrink.graph.workload import Workload
-from shrink.runtime import internals
-from shrink.runtime.allowance import variable_bytes
-from shrink.runtime.convolution import for_kernels_that_unfold
+from shrink.internals import deferred, inlining, keras_api, tf_api, tf_graphs
+from shrink.ir.assemble import assemble, sparing_inner_optimizers
+from shrink.ir.targets import batch_specs
+from shrink.ir.workload import Workload
+from shrink.runtime.memory.allowance import variable_bytes
 from shrink.runtime.optimizers import optimizers_of
 from shrink.runtime.plan import Schedule
+from shrink.runtime.scheduling.convolution import for_kernels_that_unfold
 
 # Replicas hold every gradient until all are ready, and pack a copy of them for the all-reduce.
 _REPLICA_GRADIENT_COPIES = 2
@@ -24,11 +24,11 @@ _REPLICA_GRADIENT_COPIES = 2
 
 def profile_of(workload: Workload) -> Profile:
     """Resolves `jit_compile` as Keras does on the workload's device, which may overrule True."""
-    on_gpu, layers = workload.device == "gpu", internals.all_layers(workload.model)
+    on_gpu, layers = workload.device == "gpu", keras_api.all_layers(workload.model)
     wanted = on_gpu if workload.jit_compile == "auto" else bool(workload.jit_compile)
-    with internals.cudnn(on_gpu):
-        able = all(layer.supports_jit and not internals.may_use_cudnn(layer) for layer in layers)
-    able = able and workload.replicas == 1 and not internals.is_deterministic()
+    with keras_api.cudnn(on_gpu):
+        able = all(layer.supports_jit and not keras_api.may_use_cudnn(layer) for layer in layers)
+    able = able and workload.replicas == 1 and not tf_api.is_deterministic()
     return profile_for(workload.device, jit_compile=wanted and able)
 
 
@@ -43,7 +43,7 @@ def as_planned(workload: Workload) -> Workload:
 
 def abstract_model(workload: Workload, schedule: Schedule | None = None) -> keras.Model:
     """The compiled model, with optimizer state that takes no memory."""
-    with internals.deferred_weights(), warnings.catch_warnings(action="ignore"):
+    with deferred.deferred_weights(), warnings.catch_warnings(action="ignore"):
         model = assemble(workload, schedule)
         if workload.own_step is None:  # else only its step knows which weights it trains
             model.optimizer.build(model.trainable_variables)
@@ -70,20 +70,20 @@ def estimate_step(workload: Workload, schedule: Schedule | None = None) -> Simul
     step = tf.function(_Step(model), autograph=False, jit_compile=profile.xla)
     with (
         sparing_inner_optimizers(model),
-        internals.deferred_weights(),
-        internals.inlining_functions(),
+        deferred.deferred_weights(),
+        inlining.inlining_functions(),
         for_kernels_that_unfold(profile.unfolds),
-        internals.cudnn(profile.device == "gpu", workload.model),
+        keras_api.cudnn(profile.device == "gpu", workload.model),
         warnings.catch_warnings(action="ignore"),
     ):
         function = step.get_concrete_function(specs)
-    internals.forget_custom_gradients(function.graph)
+    tf_graphs.forget_custom_gradients(function.graph)
     roles = {
-        id(internals.storage_of(variable).handle): "optimizer"
+        id(keras_api.storage_of(variable).handle): "optimizer"
         for optimizer in optimizers_of(model).values()
         for variable in optimizer.variables
     }
-    names = {layer.name for layer in internals.all_layers(workload.model)[1:]}
+    names = {layer.name for layer in keras_api.all_layers(workload.model)[1:]}
     simulation = simulate(function, profile, roles=roles, layers=names)
     if workload.replicas == 1:
         return simulation

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 from dataclasses import dataclass, field
 
-from shrink.estimator.program import Value
+from shrink.estimator.program.nodes import Value
 
 
 @dataclass(eq=False, slots=True)
@@ -26,7 +26,7 @@ class Buffer:
 
 
 @dataclass
-class Trace:
+class MemoryTrace:
     """Time is counted in ticks. A buffer is alive from its `start` until before its `end`."""
 
     buffers: list[Buffer] = field(default_factory=list)
@@ -51,7 +51,7 @@ class Trace:
         buffer.overwrites += ((self.tick(), value),)
         return buffer
 
-    def splice(self, inner: "Trace") -> None:
+    def splice(self, inner: "MemoryTrace") -> None:
         """Append the run of a loop's body or of a branch."""
         for buffer in inner.buffers:
             start, end = self.now + buffer.start, self.now + min(buffer.end, inner.now + 1)

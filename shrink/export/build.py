@@ -11,15 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from shrink.errors import ExportError
-from shrink.export import loops, session
-from shrink.export.network import Network, declare_tokens, value_info
+from shrink.export import session
+from shrink.export.graph import loops
+from shrink.export.graph.network import Network, declare_tokens, value_info
 from shrink.export.reference import Reference, reference_for
-from shrink.export.schedule import Stretch
 from shrink.export.source import Source
-from shrink.export.strips import opened
-from shrink.export.trace import trace
+from shrink.export.tracing.strips import Stretch, opened
+from shrink.export.tracing.trace import trace
+from shrink.internals import deferred
 from shrink.outputs import staged_file
-from shrink.runtime import internals
 from shrink.worker import NO_GPU, WorkerError, run_in_worker
 
 
@@ -39,14 +39,14 @@ def staging(path: str | os.PathLike[str]) -> Iterator[Stage]:
 
 
 @dataclass(frozen=True)
-class Built:
+class Converted:
     """`network` maps its weights from `folder`, and accepts the reference's inputs."""
 
     source: Source
     reference: Reference
     network: Network
     folder: Path
-    openings: tuple[loops.Opening, ...]
+    openings: tuple[loops.LoopEntry, ...]
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -58,7 +58,7 @@ class Built:
 
     def run(self, path: Path, feeds: Sequence[session.Feed] = ()) -> list[np.ndarray]:
         """A variant's outputs for `feeds`, joined, or else for the reference's inputs."""
-        options = session.Options(lean=True, prepack=False)
+        options = session.SessionOptions(lean=True, prepack=False)
         (runs,) = session.call("predict", [path], feeds or [self.reference.feed], options=options)
         outputs = list(zip(*runs, strict=True))[: len(self.reference.outputs)]
         return [np.concatenate(parts) if len(parts) > 1 else parts[0] for parts in outputs]
@@ -80,21 +80,21 @@ class Built:
         return self.run(path if takes_reference else self.draft(network))
 
 
-def build(source: Source, parent: Path, stretches: Sequence[Stretch] = ()) -> Built:
+def build(source: Source, parent: Path, stretches: Sequence[Stretch] = ()) -> Converted:
     """Convert the model, with `stretches` ready to run in strips."""
-    if not all(map(internals.has_value, source.signature.model.variables)):
-        internals.materialize(source.signature.model.variables)
+    if not all(map(deferred.has_value, source.signature.model.variables)):
+        deferred.materialize(source.signature.model.variables)
     reference = reference_for(source.signature, source.sample())
     signature, openings = opened(reference.signature, stretches)
     folder = Path(tempfile.mkdtemp(dir=parent))
     traced, path = trace(signature, folder), folder / "float32.onnx"
     try:
-        run_in_worker("shrink.export.convert:convert", traced, path, environment=NO_GPU)
+        run_in_worker("shrink.export.graph.convert:convert", traced, path, environment=NO_GPU)
     except WorkerError as error:
         raise ExportError(f"The conversion to ONNX failed. {error}") from error
     network = Network.load(path)
     loops.link(network, openings)
-    return Built(source, reference, network, folder, tuple(openings))
+    return Converted(source, reference, network, folder, tuple(openings))
 
 
 def _declare(network: Network, source: Source, reference: Reference) -> None:

@@ -12,9 +12,9 @@ import psutil
 import tensorflow as tf
 
 from shrink.errors import ExportError, first_line
-from shrink.export.signature import Signature, spatial_axes, with_free_axes
-from shrink.read.verify import full_precision, on_host
-from shrink.runtime import internals
+from shrink.export.tracing.signature import Signature, spatial_axes, with_free_axes
+from shrink.internals import keras_api
+from shrink.read.legacy.verify import full_precision, on_host
 from shrink.sizes import format_size
 
 ROWS = 3  # more than one, so that the free batch axis is exercised
@@ -114,7 +114,7 @@ def run_in_keras(signature: Signature, batches: Sequence[Sequence[np.ndarray]]) 
 def _on_a_crop(signature: Signature, rows: Sequence[np.ndarray]) -> Reference | None:
     crops = [_crop(array[:2]) for array in rows]
     fixed = any(p.shape[axis] for p in signature.inputs for axis in spatial_axes(p.shape))
-    if fixed and not internals.is_stock_graph(signature.model):
+    if fixed and not keras_api.is_stock_graph(signature.model):
         return None
     with contextlib.suppress(Exception):  # a Flatten or a Reshape ties the model to one size
         free = with_free_axes(signature) if fixed else signature
@@ -142,7 +142,7 @@ def _traced(signature: Signature, examples: Sequence[Any]) -> Any:
     specs = [
         tf.TensorSpec(e.shape, p.dtype) for e, p in zip(examples, signature.inputs, strict=True)
     ]
-    with internals.cudnn(False, signature.model):
+    with keras_api.cudnn(False, signature.model):
         return tf.function(run, autograph=False).get_concrete_function(specs)
 
 

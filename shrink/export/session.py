@@ -37,7 +37,7 @@ class OverLimit(ExportError):
 
 
 @dataclass(frozen=True)
-class Options:
+class SessionOptions:
     """The settings of a session that its peak depends on."""
 
     lean: bool = False  # give memory back after each operator, at some cost in time
@@ -72,7 +72,7 @@ class Measurement:
     notes: tuple[str, ...] = ()
 
 
-def call(function: str, *args: Any, options: Options, **kwargs: Any) -> Any:
+def call(function: str, *args: Any, options: SessionOptions, **kwargs: Any) -> Any:
     """Run one of this module's functions in a worker."""
     environment = options.to_dict()["environment"]
     try:
@@ -87,7 +87,7 @@ def cuda_failure(error: ExportError) -> str:
     return f"CUDA could not run the file here: {str(error).rstrip('.')}."
 
 
-def open_session(path: Path, options: Options, provider: str = CPU, threads: int = 0) -> Any:
+def open_session(path: Path, options: SessionOptions, provider: str = CPU, threads: int = 0) -> Any:
     import onnxruntime
 
     chosen = options.to_dict(provider)
@@ -110,18 +110,18 @@ def open_session(path: Path, options: Options, provider: str = CPU, threads: int
     return session
 
 
-def predict(paths: Sequence[Path], feeds: Sequence[Feed], *, options: Options) -> list[Any]:
+def predict(paths: Sequence[Path], feeds: Sequence[Feed], *, options: SessionOptions) -> list[Any]:
     """Each file's outputs for each feed. On the CPU, since a GPU rounds to TensorFloat."""
     return [_predict(path, feeds, options) for path in paths]
 
 
-def _predict(path: Path, feeds: Sequence[Feed], options: Options) -> list[list[np.ndarray]]:
+def _predict(path: Path, feeds: Sequence[Feed], options: SessionOptions) -> list[list[np.ndarray]]:
     try:
         session = open_session(path, options)
         return [session.run(None, dict(feed)) for feed in feeds]
     except Exception as error:
-        from shrink.export.network import Network
-        from shrink.export.optimize import rejection
+        from shrink.export.graph.network import Network
+        from shrink.export.graph.optimize import rejection
 
         raise rejection(Network.load(path), error) from error
 
@@ -132,7 +132,7 @@ def measure(
     shapes: Mapping[str, Sequence[int]],
     provider: str,
     *,
-    options: Options,
+    options: SessionOptions,
 ) -> Measurement:
     """Run `sample`, repeated up to `shapes`. Where CUDA cannot, an `ExportError` says why."""
     import onnxruntime  # noqa: F401  (the library's own memory is not the model's)
@@ -145,7 +145,7 @@ def measure(
     return Measurement(CPU, seconds, _host_peak() - baseline)
 
 
-def _measure_on_card(path: Path, feed: Feed, options: Options) -> Measurement:
+def _measure_on_card(path: Path, feed: Feed, options: SessionOptions) -> Measurement:
     free = _free_on_card()
     try:
         session = open_session(path, options, CUDA)
@@ -174,7 +174,7 @@ def _left_to_the_host(session: Any) -> Counter[str]:
     return Counter(kind for kind in kinds if kind not in _SHAPE_ARITHMETIC)
 
 
-def _latency(session: Any, feed: Feed, options: Options) -> float:
+def _latency(session: Any, feed: Feed, options: SessionOptions) -> float:
     seconds: list[float] = []
     while len(seconds) < _RUNS or sum(seconds[1:]) < _TIMING_SECONDS:
         start = time.perf_counter()
@@ -186,7 +186,11 @@ def _latency(session: Any, feed: Feed, options: Options) -> float:
 
 
 def race(
-    paths: Sequence[Path], sample: Feed, shapes: Mapping[str, Sequence[int]], *, options: Options
+    paths: Sequence[Path],
+    sample: Feed,
+    shapes: Mapping[str, Sequence[int]],
+    *,
+    options: SessionOptions,
 ) -> list[float]:
     """Each file's best time on one thread, by that thread's clock: other work does not count."""
     feed = {name: fill(values, shapes[name]) for name, values in sample.items()}

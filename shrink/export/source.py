@@ -9,17 +9,18 @@ import keras
 import numpy as np
 
 from shrink.errors import ExportError, InputError, first_line
-from shrink.export.lookup import takes_text
-from shrink.export.readers import Readers
 from shrink.export.reference import ROWS, Reference, as_text, reference_for, run_in_keras
-from shrink.export.sample_text import sample_text
-from shrink.export.signature import Port, Signature, signature_of, spatial_axes
-from shrink.graph.samples import random_inputs
-from shrink.graph.strip import strip
-from shrink.graph.workload import Shape
-from shrink.read.data import Data, read_data
+from shrink.export.tracing.lookup import takes_text
+from shrink.export.tracing.readers import Readers
+from shrink.export.tracing.sample_text import sample_text
+from shrink.export.tracing.signature import Port, Signature, signature_of, spatial_axes
+from shrink.internals import keras_api
+from shrink.ir.data import Data
+from shrink.ir.samples import random_inputs
+from shrink.ir.strip import strip
+from shrink.ir.workload import Shape
+from shrink.read.data.matching import read_data
 from shrink.read.shapes import input_shapes, with_input_shapes
-from shrink.runtime import internals
 from shrink.runtime.model import planned_inputs
 
 # For a free axis, by the number of spatial axes. Each survives the usual strides.
@@ -65,7 +66,7 @@ class Source:
         if self.data is not None:
             return self.rows(np.linspace(0, self.data.rows - 1, count).astype(int))
         arrays = random_inputs(self.signature.model, self.shapes, count)
-        if any(_makes_mask(layer) for layer in internals.all_layers(self.signature.model)):
+        if any(_makes_mask(layer) for layer in keras_api.all_layers(self.signature.model)):
             for array in (a for a in arrays if a.ndim > 1):  # padding at either end
                 array[0, : array.shape[1] // 3] = 0
                 array[-1, array.shape[1] - array.shape[1] // 3 :] = 0
@@ -90,12 +91,12 @@ def source_of(
             f"The model has free axes, and was checked and measured on samples of {shown}."
         )
     shapes = input_shapes(model, input_shape, rows)
-    if internals.functional(model) is None:
+    if keras_api.functional(model) is None:
         signature = _wrapped(model, shapes, rows)
     else:
         with keras.saving.custom_object_scope(dict(custom_objects or {})):
             signature = signature_of(with_input_shapes(strip(model), shapes))
-    if any(getattr(layer, "stateful", False) for layer in internals.all_layers(model)):
+    if any(getattr(layer, "stateful", False) for layer in keras_api.all_layers(model)):
         notes.append("Stateful layers start every run from the state that they have now.")
     source = Source(model, signature, shapes, rows, tuple(notes))
     return _reading_text(source) if any(p.dtype == "string" for p in signature.inputs) else source
@@ -153,7 +154,7 @@ def _small_numbers(port: Port, shape: Shape) -> np.ndarray:
 
 
 def _assumed_shapes(model: keras.Model) -> list[Shape] | None:
-    shapes = [tensor.shape for tensor in model.inputs] if internals.functional(model) else []
+    shapes = [tensor.shape for tensor in model.inputs] if keras_api.functional(model) else []
     if not any(None in shape[1:] for shape in shapes):
         return None
     sizes = [_ASSUMED_SIZES.get(len(spatial_axes(shape)), 16) for shape in shapes]
@@ -164,15 +165,15 @@ def _wrapped(model: keras.Model, shapes: tuple[Shape, ...], data: Data | None) -
     """A subclassed model, as the only layer of a Functional one."""
     if not model.built:
         raise InputError("The model has not been built. Call it on a batch first.")
-    known, built = planned_inputs(model), internals.built_shape(model)
+    known, built = planned_inputs(model), keras_api.built_shape(model)
     nest = None if built is None else keras.tree.map_shape_structure(lambda shape: 0, built)
     nest = nest if known is None else known
     if nest is None or len(keras.tree.flatten(nest)) != len(shapes):
         nest = [0] * len(shapes) if len(shapes) > 1 else 0
     # Keras records the shapes of the first call, and not its types.
-    has_table = any(isinstance(x, keras.layers.Embedding) for x in internals.all_layers(model))
+    has_table = any(isinstance(x, keras.layers.Embedding) for x in keras_api.all_layers(model))
     dtypes = ["int32" if has_table and len(shapes) == len(s) == 1 else "float32" for s in shapes]
-    if len(shapes) == 1 and any(map(takes_text, internals.all_layers(model))):
+    if len(shapes) == 1 and any(map(takes_text, keras_api.all_layers(model))):
         dtypes = ["string"]
     if known is not None:
         dtypes = [tensor.dtype for tensor in keras.tree.flatten(known)]

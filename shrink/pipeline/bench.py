@@ -8,24 +8,25 @@ from typing import Any
 import tensorflow as tf
 
 from shrink.errors import InputError, ShrinkError, first_line
-from shrink.estimator.layers import Surveyor
+from shrink.estimator.layers import LayerProfiler
 from shrink.estimator.profiles import guarded_peak
 from shrink.estimator.simulate import Simulation, without_collection
 from shrink.estimator.step import abstract_model, estimate_step, profile_of, resident_bytes
-from shrink.graph.interface import SchedulePass
-from shrink.graph.layout import Layout
-from shrink.graph.registry import load_passes
-from shrink.graph.workload import Workload
+from shrink.internals import deferred, keras_api
+from shrink.ir.shapes import ShapeInfo
+from shrink.ir.workload import Workload
 from shrink.options import Options
+from shrink.pass_api.passes import SchedulePass
+from shrink.pass_api.rewrites import Alternatives, Declined, Rewrite
 from shrink.planner import offers
 from shrink.planner.candidates import Candidate, list_candidates
 from shrink.planner.ladder import Choice, Stack
-from shrink.planner.rewrites import TIERS, Declined, Ladder, Rewrite, Tier
 from shrink.planner.search import Trial, search
-from shrink.runtime import internals
-from shrink.runtime.factored import factorable_nodes
+from shrink.registry import load_passes
 from shrink.runtime.model import has_own_compile
 from shrink.runtime.plan import Schedule
+from shrink.runtime.scheduling.factored import factorable_nodes
+from shrink.tiers import TIERS, Tier
 
 # Each of these works on the result of those before it. Other passes follow, by name.
 _ORDER = ("early-pool", "low-rank", "int8", "float16", "optimizer-state")
@@ -55,8 +56,8 @@ class Variant:
         return resident_bytes(self.workload)
 
     @functools.cached_property
-    def layout(self) -> Layout:
-        return Layout(self.workload, abstract_model(self.workload))
+    def layout(self) -> ShapeInfo:
+        return ShapeInfo(self.workload, abstract_model(self.workload))
 
     def estimate(self, schedule: Schedule = Schedule(), lean: bool = False) -> Simulation:  # noqa: B008
         if (schedule, lean) not in self._estimates:
@@ -69,7 +70,7 @@ class Bench:
     def __init__(self, workload: Workload, options: Options, say: Callable[[str], None]) -> None:
         self._root, self._say = Variant(workload), say
         self._guards = options.reserve is None
-        self._surveyor = Surveyor(profile_of(workload))
+        self._surveyor = LayerProfiler(profile_of(workload))
         rank = {name: position for position, name in enumerate(_ORDER)}
         found = sorted(load_passes().items(), key=lambda item: rank.get(item[0], len(rank)))
         self.passes = dict(found)
@@ -83,7 +84,7 @@ class Bench:
         try:
             self.before = self._root.estimate()
         except (ValueError, TypeError, AttributeError, tf.errors.OpError) as error:
-            if any(map(internals.remat_mode, internals.all_layers(workload.model))):
+            if any(map(keras_api.remat_mode, keras_api.all_layers(workload.model))):
                 raise InputError(
                     "The model was built under keras.RematScope, and Keras cannot trace its "
                     f"training step on TensorFlow: {first_line(error)} Build it without that "
@@ -110,7 +111,7 @@ class Bench:
         return variant
 
     def apply(self, workload: Workload, rewrite: Rewrite, *, values: bool) -> Workload:
-        with internals.deferred_weights():
+        with deferred.deferred_weights():
             result: Workload = self.passes[rewrite.name].apply(workload, rewrite, values=values)
         if _signature(result) != _signature(workload):
             raise ShrinkError(
@@ -126,7 +127,7 @@ class Bench:
         if name not in variant.proposals:
             layout = [variant.layout] if isinstance(each, SchedulePass) else []
             variant.proposals[name] = each.propose(variant.workload, *layout)
-            is_lean = name == _LEAN and isinstance(variant.proposals[name], Ladder)
+            is_lean = name == _LEAN and isinstance(variant.proposals[name], Alternatives)
             if is_lean and (reason := variant.layout.objective.obstacle):
                 variant.proposals[name] = Declined(f"the model takes Keras's own step, as {reason}")
         return variant.proposals[name]
@@ -134,12 +135,12 @@ class Bench:
     def names(self, tier: Tier) -> Sequence[str]:
         return [name for name, each in self.passes.items() if each.tier == tier]
 
-    def ladder(self, stack: Stack, name: str) -> Ladder | None:
+    def ladder(self, stack: Stack, name: str) -> Alternatives | None:
         proposal = self.proposal(stack, name)
-        if not isinstance(proposal, Ladder):
+        if not isinstance(proposal, Alternatives):
             return None
-        rungs = [rung for rung in proposal.rungs if rung not in self.rejected]
-        return dataclasses.replace(proposal, rungs=rungs) if rungs else None
+        rewrites = [rung for rung in proposal.rewrites if rung not in self.rejected]
+        return dataclasses.replace(proposal, rewrites=rewrites) if rewrites else None
 
     def has_statistics(self) -> bool:
         if not self.micro_statistics or self._root.workload.replicas > 1:
@@ -162,7 +163,7 @@ class Bench:
         trial = estimate(_AS_IT_IS)
         if trial.peak_bytes > limit:
             candidates = self.candidates(stack, micro_statistics)
-            costly = len(internals.all_layers(variant.workload.model)) > _MANY_LAYERS
+            costly = len(keras_api.all_layers(variant.workload.model)) > _MANY_LAYERS
             trial = search(candidates, estimate, variant.resident_bytes, limit, costly=costly)
         return Choice(stack, trial, trial.seconds / self.before.seconds)
 
@@ -183,7 +184,7 @@ class Bench:
         found: dict[str, Any] = {
             _FIELDS[type(p)]: p for p in proposals.values() if type(p) in _FIELDS
         }
-        if isinstance(proposals.get(_LEAN), Ladder):
+        if isinstance(proposals.get(_LEAN), Alternatives):
             graph = self.variant(stack).layout.graph
             factored = frozenset(map(graph.nodes.index, factorable_nodes(graph)))
             found["lean"] = offers.LeanUpdate(factored)
@@ -199,7 +200,7 @@ def _exclusion(name: str, each: Any, workload: Workload, options: Options) -> st
     if own is None:
         return None
     if isinstance(each, SchedulePass):
-        has_graph = internals.is_stock_graph(own)
+        has_graph = keras_api.is_stock_graph(own)
         return None if has_graph else "the model has its own training step and its own `call`"
     if name == "optimizer-state" and not has_own_compile(own):
         return None

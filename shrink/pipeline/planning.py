@@ -11,12 +11,13 @@ import tensorflow as tf
 from shrink.errors import BudgetError
 from shrink.estimator.profiles import default_reserve
 from shrink.estimator.simulate import Simulation
-from shrink.graph.workload import Workload
+from shrink.internals import deferred, keras_api, keras_fit
+from shrink.ir.workload import Workload
 from shrink.options import Options
-from shrink.pipeline.account import obstacles
 from shrink.pipeline.bench import Bench
+from shrink.pipeline.explain import obstacles
 from shrink.planner.ladder import Planner
-from shrink.runtime import internals, stock
+from shrink.runtime.analysis import stock
 from shrink.sizes import format_size
 
 T = TypeVar("T")
@@ -78,13 +79,13 @@ def on_one_device(function: Callable[[], T]) -> T:
 
 def undistributed(workload: Workload) -> Workload:
     """For planning: the workload, or its twin without weights if those are on several devices."""
-    storage = map(internals.storage_of, workload.model.variables)
+    storage = map(keras_api.storage_of, workload.model.variables)
     if not any(isinstance(variable, tf.distribute.DistributedValues) for variable in storage):
         return workload
-    classes = {type(layer).__name__: type(layer) for layer in internals.all_layers(workload.model)}
-    with internals.deferred_weights(), keras.saving.custom_object_scope(classes):
-        twin = keras.models.clone_model(workload.model, recursive=True)
-    stock.decline_cudnn(twin, stock.without_cudnn(workload.model))
-    optimizer = internals.copy_optimizer_settings(workload.optimizer)
-    own_step = workload.own_step and (twin.layers[-1] if workload.wraps_call else twin)
-    return dataclasses.replace(workload, model=twin, optimizer=optimizer, own_step=own_step)
+    classes = {type(layer).__name__: type(layer) for layer in keras_api.all_layers(workload.model)}
+    with deferred.deferred_weights(), keras.saving.custom_object_scope(classes):
+        clone = keras.models.clone_model(workload.model, recursive=True)
+    stock.decline_cudnn(clone, stock.without_cudnn(workload.model))
+    optimizer = keras_fit.copy_optimizer_settings(workload.optimizer)
+    own_step = workload.own_step and (clone.layers[-1] if workload.wraps_call else clone)
+    return dataclasses.replace(workload, model=clone, optimizer=optimizer, own_step=own_step)

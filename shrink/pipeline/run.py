@@ -12,25 +12,26 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shrink import card
+from shrink import card, process_memory
 from shrink.errors import ShrinkError, ValidationError
 from shrink.estimator.simulate import Simulation
 from shrink.estimator.step import batch_bytes, estimate_step, profile_of
-from shrink.graph.assemble import assemble
-from shrink.graph.carry import what_was_lost
-from shrink.graph.edit import release
-from shrink.graph.workload import Workload
+from shrink.internals import deferred
+from shrink.ir.assemble import assemble
+from shrink.ir.carry import what_was_lost
+from shrink.ir.edit import release
+from shrink.ir.workload import Workload
 from shrink.options import Options
-from shrink.pipeline import account, resident
+from shrink.pass_api.rewrites import Rewrite
+from shrink.pipeline import explain
 from shrink.pipeline.bench import Bench
-from shrink.pipeline.intake import Job, strategy_of
 from shrink.pipeline.planning import nothing_fits, on_one_device, reserve_for, undistributed
 from shrink.planner.ladder import Choice, Planner
-from shrink.planner.rewrites import Rewrite
+from shrink.read.frontend import Job, strategy_of
 from shrink.reporting.contents import training_report
-from shrink.runtime import growth, internals
-from shrink.runtime.allowance import training_bytes
-from shrink.runtime.graph import Graph
+from shrink.runtime.analysis.graph import Graph
+from shrink.runtime.memory import growth
+from shrink.runtime.memory.allowance import training_bytes
 from shrink.runtime.model import amend_plan
 from shrink.runtime.outgrown import ShrinkWarning
 from shrink.runtime.plan import Allowance
@@ -63,24 +64,24 @@ class Run:
 
     def finish(self, *, in_users_process: bool) -> keras.Model:
         original = self._job.opened.model
-        resident.release_traces(original)
+        process_memory.release_traces(original)
         strategy = strategy_of(original)
         entered = strategy is tf.distribute.get_strategy()
         with contextlib.nullcontext() if entered else strategy.scope():
             built, validation = self._first_valid_plan()
             model = assemble(built.workload, built.choice.trial.candidate.schedule)
-            notes = resident.adopt_optimizer_state(model, original)
+            notes = process_memory.adopt_optimizer_state(model, original)
         allowance = on_one_device(lambda: self._allowance(built, model))
         alerts = [*what_was_lost(original, model), *self._alerts(built, validation)]
         held = (
-            resident.foreign_bytes(model, original, built.workload.device)
+            process_memory.foreign_bytes(model, original, built.workload.device)
             if in_users_process
             else 0
         )
         # Most of a GPU's reserve lies outside the pool.
         slack = min(self._reserve / 4, _SLACK * self._limit)
         if held > allowance.spare_bytes + slack:
-            alerts.append(resident.how_to_free(held))
+            alerts.append(process_memory.how_to_free(held))
         report = on_one_device(lambda: self._report(built, validation, notes, alerts))
         amend_plan(model, allowance=allowance, report=json.dumps(report))
         for alert in alerts if in_users_process else ():
@@ -128,7 +129,7 @@ class Run:
         workload, peak = built.workload, built.after.peak_bytes
         if workload.device != "gpu" or not card.holds_gpu() or not profile_of(workload).xla:
             return None
-        own = card.allocated_bytes() - resident.bytes_beside(workload, self._job.opened.model)
+        own = card.allocated_bytes() - process_memory.bytes_beside(workload, self._job.opened.model)
         if growth.claim_block(peak - own):
             return None
         reason = f"with memory growth on, the card has no block of {format_size(peak - own)} left"
@@ -142,7 +143,7 @@ class Run:
             describe = getattr(self._bench.passes[rewrite.name], "describe", None)
             rewrites.append(describe(before, workload, rewrite) if describe else rewrite)
         workload = dataclasses.replace(workload, lean_update=candidate.lean_update)
-        internals.materialize(workload.subject.variables)
+        deferred.materialize(workload.subject.variables)
         planned = self._bench.variant(choice.stack)
         after = on_one_device(lambda: planned.estimate(candidate.schedule, candidate.lean_update))
         if choice.stack:
@@ -171,7 +172,7 @@ class Run:
                 choice.stack[index],
                 bench.ladder(choice.stack[:index], choice.stack[index].name),
             )
-            if ladder and not ladder.descending and len(ladder.rungs) > 1:
+            if ladder and not ladder.descending and len(ladder.rewrites) > 1:
                 bench.rejected.append(rewrite)
             else:  # the rungs below it can only be worse
                 bench.excluded[rewrite.name] = f"it failed validation: {failure.reason}"
@@ -237,8 +238,8 @@ class Run:
         self, built: Built, validation: Validation | None, notes: list[str], alerts: list[str]
     ) -> dict[str, Any]:
         bench, choice = self._bench, built.choice
-        notes = [*self._job.notes, *notes, *account.statistics_note(bench, choice)]
-        notes += account.obstacles(bench) if choice.stack or choice.trial.candidate.passes else []
+        notes = [*self._job.notes, *notes, *explain.statistics_note(bench, choice)]
+        notes += explain.obstacles(bench) if choice.stack or choice.trial.candidate.passes else []
         notes += [f"An earlier plan, {f.plan}, failed: {f.reason}." for f in self._failures]
         return training_report(
             self._job,
@@ -247,8 +248,8 @@ class Run:
             tier=choice.tier,
             before=bench.before,
             after=built.after,
-            passes=account.applied(bench, choice, built.rewrites),
-            skipped=account.skipped(bench, choice),
+            passes=explain.applied(bench, choice, built.rewrites),
+            skipped=explain.skipped(bench, choice),
             validation=validation,
             notes=notes,
             alerts=alerts,

@@ -7,13 +7,13 @@ from typing import Any
 
 from shrink import card
 from shrink.estimator.step import estimate_step, profile_of
-from shrink.graph.workload import Device, Workload
+from shrink.ir.workload import Device, Workload
 from shrink.options import Options
 from shrink.pipeline.bench import Bench
-from shrink.pipeline.intake import Job
 from shrink.pipeline.planning import on_one_device, reserve_for, undistributed
 from shrink.planner.ladder import Planner
 from shrink.progress import progress
+from shrink.read.frontend import Job
 from shrink.reporting.contents import FORMAT, heaviest_layers
 from shrink.reporting.estimate import Estimate
 
@@ -129,9 +129,9 @@ class _Training:
 
 class _Inference:
     def __init__(self, job: Job, options: Options) -> None:
-        from shrink.export import infer, memory  # training needs no onnx
+        from shrink.inference import memory, planning  # training needs no onnx
 
-        self._infer, self._memory = infer, memory
+        self._infer, self._memory = planning, memory
         self._workload, self._reserve = job.workload, options.reserve
         self._at = functools.cache(self._estimate)
 

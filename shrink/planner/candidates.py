@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
-from shrink.planner.chain import Spans, Survey
+from shrink.pass_api.costs import LayerProfile, Spans
 from shrink.planner.offers import Offers
 from shrink.planner.pieces import Pieces, piece_sizes
-from shrink.planner.solver import Solver, Way, thin
+from shrink.planner.solver import ParetoPoint, Solver, prune_dominated
 from shrink.runtime.plan import Block, Schedule
 
 # Every rewrite must pay for itself, so that none is applied where another alone would do.
@@ -60,7 +60,9 @@ def only(schedule: Schedule, names: Collection[str]) -> Schedule:
     return replace(schedule, blocks=tuple(kept(schedule.blocks)))
 
 
-def list_candidates(survey: Survey, offers: Offers, micro_statistics: bool) -> list[Candidate]:
+def list_candidates(
+    survey: LayerProfile, offers: Offers, micro_statistics: bool
+) -> list[Candidate]:
     """The first is the model as it is. With `micro_statistics`, the others all use them."""
     batch, rows = survey.batch_size, offers.rows
     loops = rows is not None and (
@@ -84,7 +86,7 @@ def list_candidates(survey: Survey, offers: Offers, micro_statistics: bool) -> l
 
 
 def _at_size(
-    survey: Survey, offers: Offers, rows: int, lean: bool, solve: bool, micro_statistics: bool
+    survey: LayerProfile, offers: Offers, rows: int, lean: bool, solve: bool, micro_statistics: bool
 ) -> Iterator[Candidate]:
     chain, looped = survey.at(rows), rows < survey.batch_size
     count, floor = len(chain.nodes), survey.resident_bytes
@@ -101,12 +103,12 @@ def _at_size(
         floor=floor,
     )
 
-    def front(stop: int) -> list[Way]:
+    def front(stop: int) -> list[ParetoPoint]:
         if stop and solve:
             return solver.front(0, stop)
-        return [Way(spans.plain(0, stop).peak if stop else 0, spans.seconds(0, stop), ())]
+        return [ParetoPoint(spans.plain(0, stop).peak if stop else 0, spans.seconds(0, stop), ())]
 
-    def candidate(way: Way, head_rows: int | None) -> Candidate:
+    def candidate(way: ParetoPoint, head_rows: int | None) -> Candidate:
         peak, seconds = way.peak, way.seconds
         if looped:
             weights, pieces = spans.weight_gradients(0, count), survey.batch_size / rows
@@ -133,8 +135,10 @@ def _at_size(
     for size in piece_sizes(positions):
         extra_bytes = 2 * weights + size / positions * spans.plain(head, count).bare_peak
         extra_seconds = spans.seconds(head, count) + positions / size * turn
-        ways = [Way(p + extra_bytes, s + extra_seconds, blocks) for p, s, blocks in front(head)]
-        yield from (candidate(way, size) for way in thin(ways, floor))
+        ways = [
+            ParetoPoint(p + extra_bytes, s + extra_seconds, blocks) for p, s, blocks in front(head)
+        ]
+        yield from (candidate(way, size) for way in prune_dominated(ways, floor))
 
 
 def _landmarks(spans: Spans, offers: Offers, factored: frozenset[int]) -> list[int]:

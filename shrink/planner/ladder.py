@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from shrink.planner.rewrites import TIERS, Ladder, Rewrite, Tier
+from shrink.pass_api.rewrites import Alternatives, Rewrite
 from shrink.planner.search import Trial
+from shrink.tiers import TIERS, Tier
 
 Stack = tuple[Rewrite, ...]
 # Where even an approximate plan is too slow, it must save this much of the exact one's time.
@@ -33,7 +34,7 @@ class Bench(Protocol):
     def names(self, tier: Tier) -> Sequence[str]:
         """The passes of a tier that change the model, in the order in which they apply."""
 
-    def ladder(self, stack: Stack, name: str) -> Ladder | None: ...
+    def ladder(self, stack: Stack, name: str) -> Alternatives | None: ...
 
     def has_statistics(self) -> bool:
         """Whether micro-batches with their own BatchNormalization statistics are an option."""
@@ -136,16 +137,16 @@ class Planner:
             choice = self._fit(stack, approximate and self._bench.has_statistics())
             return choice if not quick or self._is_quick(choice) else None
 
-        rungs, first = ladder.rungs, 0
+        rewrites, first = ladder.rewrites, 0
         if ladder.descending:
-            if attempt(rungs[-1]) is None:
+            if attempt(rewrites[-1]) is None:
                 return None
             first = bisect.bisect_left(
-                rungs, True, hi=len(rungs) - 1, key=lambda r: bool(attempt(r))
+                rewrites, True, hi=len(rewrites) - 1, key=lambda r: bool(attempt(r))
             )
-        for position in range(first, len(rungs)):
-            if choice := attempt(rungs[position]):
-                return (position + 1) / len(rungs), choice
+        for position in range(first, len(rewrites)):
+            if choice := attempt(rewrites[position]):
+                return (position + 1) / len(rewrites), choice
         return None
 
     def _with_approximations(self, stack: Stack) -> Stack:
@@ -154,5 +155,5 @@ class Planner:
     def _harshest(self, stack: Stack, names: Sequence[str]) -> Stack:
         for name in names:
             if ladder := self._bench.ladder(stack, name):
-                stack = (*stack, ladder.rungs[0 if ladder.fallbacks else -1])
+                stack = (*stack, ladder.rewrites[0 if ladder.fallbacks else -1])
         return stack

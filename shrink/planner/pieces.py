@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from shrink.planner.chain import Spans, Survey
+from shrink.pass_api.costs import LayerProfile, Spans
 from shrink.planner.offers import Offers, Windows
-from shrink.planner.solver import Opening, Way
+from shrink.planner.solver import FirstBlock, ParetoPoint
 from shrink.runtime.plan import Block
 
 # Each level of BatchNormalization in a block adds two loops over it to the traced step.
@@ -14,19 +14,24 @@ _WHOLE = Windows((), 1, 1.0)
 
 class Pieces:
     def __init__(
-        self, survey: Survey, spans: Spans, empty: Spans, offers: Offers, barred: frozenset[int]
+        self,
+        survey: LayerProfile,
+        spans: Spans,
+        empty: Spans,
+        offers: Offers,
+        barred: frozenset[int],
     ) -> None:
         """`empty` is the chain at no rows: what a piece costs however small it is."""
         self._survey, self._spans, self._empty, self._offers = survey, spans, empty, offers
         self._barred, self._rows = barred, round(spans.chain.rows)
 
-    def openings(self, start: int, stop: int) -> Iterator[Opening]:
+    def openings(self, start: int, stop: int) -> Iterator[FirstBlock]:
         if self._barred.isdisjoint(range(start, stop)):
-            yield Opening(self._spans.plain(start, stop).handed, list(self._splits(start, stop)))
+            yield FirstBlock(self._spans.plain(start, stop).handed, list(self._splits(start, stop)))
         if self._offers.chunk and stop == start + 1:
             yield from self._chunks(start)
 
-    def _splits(self, start: int, stop: int) -> Iterator[Way]:
+    def _splits(self, start: int, stop: int) -> Iterator[ParetoPoint]:
         offers, positions, spans = self._offers, range(start, stop), self._spans
         nodes = spans.chain.nodes[start:stop]
         norms = [index for index in positions if spans.chain.nodes[index].normalizes]
@@ -76,11 +81,11 @@ class Pieces:
             block = Block(
                 "split", start, stop, (), rows if rows < self._rows else None, windows.tile
             )
-            yield Way(
+            yield ParetoPoint(
                 edges + 2 * weights + piece, count * (turn + share * varying_seconds), (block,)
             )
 
-    def _chunks(self, index: int) -> Iterator[Opening]:
+    def _chunks(self, index: int) -> Iterator[FirstBlock]:
         spans, stop = self._spans, index + 1
         options = self._offers.chunk.layers.get(index, ()) if self._offers.chunk else ()
         node, handed = spans.chain.nodes[index], spans.plain(index, stop).handed
@@ -94,7 +99,7 @@ class Pieces:
             turn = 10 * self._survey.loop_seconds + 2 * kept / self._survey.bytes_per_second
             seconds = spans.seconds(index, stop) + node.forward_seconds + chunks.count * turn
             block = Block("chunk", index, stop, length=chunks.length, count=chunks.count)
-            yield Opening(handed + kept, [Way(peak, seconds, (block,))])
+            yield FirstBlock(handed + kept, [ParetoPoint(peak, seconds, (block,))])
 
 
 def piece_sizes(total: int) -> list[int]:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shrink.planner.chain import Spans
+from shrink.pass_api.costs import Spans
 from shrink.runtime.plan import Block
 
 MOST_CUTS = 40
@@ -29,17 +29,17 @@ _RESOLUTION = 0.015
 _DIGITS = 10
 
 
-class Way(NamedTuple):
+class ParetoPoint(NamedTuple):
     peak: float
     seconds: float
     blocks: tuple[Block, ...]
 
 
-class Opening(NamedTuple):
+class FirstBlock(NamedTuple):
     """Ways to run a first block that all retain the same bytes. Fastest first."""
 
     retained: float
-    ways: Sequence[Way]
+    ways: Sequence[ParetoPoint]
 
 
 class Solver:
@@ -47,7 +47,7 @@ class Solver:
         self,
         spans: Spans,
         recomputable: Collection[int],
-        openings: Callable[[int, int], Iterable[Opening]] = lambda start, stop: (),
+        openings: Callable[[int, int], Iterable[FirstBlock]] = lambda start, stop: (),
         *,
         landmarks: Iterable[int] = (),
         floor: float = 0,
@@ -57,11 +57,11 @@ class Solver:
         count = len(spans.chain.nodes)
         self._barred = [0, *itertools.accumulate(i not in recomputable for i in range(count))]
         self.cuts = choose_cuts(spans, landmarks)
-        self._fronts: dict[tuple[int, int], list[Way]] = {}
-        self._openings: dict[tuple[int, int], list[Opening]] = {}
+        self._fronts: dict[tuple[int, int], list[ParetoPoint]] = {}
+        self._openings: dict[tuple[int, int], list[FirstBlock]] = {}
         self._tables: dict[int, np.ndarray] = {}
 
-    def front(self, start: int, stop: int) -> list[Way]:
+    def front(self, start: int, stop: int) -> list[ParetoPoint]:
         """Fastest first, and so with falling peaks."""
         if (start, stop) not in self._fronts:
             ways = [way for opening in self._unrepeated(start, stop) for way in opening.ways]
@@ -72,10 +72,12 @@ class Solver:
                 for opening in (*self._unrepeated(start, cut), *self._recomputed(start, cut))
             ]
             ways += self._joined(pairs) if pairs else []
-            self._fronts[start, stop] = thin(ways, self._floor)
+            self._fronts[start, stop] = prune_dominated(ways, self._floor)
         return self._fronts[start, stop]
 
-    def _joined(self, pairs: Sequence[tuple[Opening, Sequence[Way]]]) -> Iterator[Way]:
+    def _joined(
+        self, pairs: Sequence[tuple[FirstBlock, Sequence[ParetoPoint]]]
+    ) -> Iterator[ParetoPoint]:
         """Of all ways to run an opening and then its rest, those that no faster one undercuts."""
         tables = [
             _followed_by(self._table(opening.ways), opening.retained, self._table(rest))
@@ -88,26 +90,30 @@ class Solver:
         for index in order[np.diff(least, prepend=math.inf) < 0]:
             opening, rest = pairs[owners[index]]
             both = opening.ways[int(firsts[index])].blocks + rest[int(laters[index])].blocks
-            yield Way(float(peaks[index]), float(seconds[index]), both)
+            yield ParetoPoint(float(peaks[index]), float(seconds[index]), both)
 
-    def _table(self, ways: Sequence[Way]) -> np.ndarray:
+    def _table(self, ways: Sequence[ParetoPoint]) -> np.ndarray:
         """Peaks, times and numbers of blocks. Every front lives as long as the solver."""
         if id(ways) not in self._tables:
             self._tables[id(ways)] = np.array([(p, s, len(blocks)) for p, s, blocks in ways]).T
         return self._tables[id(ways)]
 
-    def _unrepeated(self, start: int, stop: int) -> list[Opening]:
+    def _unrepeated(self, start: int, stop: int) -> list[FirstBlock]:
         if (start, stop) not in self._openings:
             plain = self._spans.plain(start, stop)
-            way = Way(plain.peak, self._spans.seconds(start, stop), ())
+            way = ParetoPoint(plain.peak, self._spans.seconds(start, stop), ())
             others = self._other_openings(start, stop)
             self._openings[start, stop] = [
-                Opening(plain.retained, [way]),
-                *(Opening(kept, thin(ways, self._floor)) for kept, ways in others if ways),
+                FirstBlock(plain.retained, [way]),
+                *(
+                    FirstBlock(kept, prune_dominated(ways, self._floor))
+                    for kept, ways in others
+                    if ways
+                ),
             ]
         return self._openings[start, stop]
 
-    def _recomputed(self, start: int, stop: int) -> list[Opening]:
+    def _recomputed(self, start: int, stop: int) -> list[FirstBlock]:
         plain = self._spans.plain(start, stop)
         if self._barred[start] != self._barred[stop] or plain.handed >= plain.retained:
             return []
@@ -117,10 +123,10 @@ class Solver:
                 self._spans.weight_gradients(start, stop),
             )
             ways = [
-                Way(peak + held, seconds + again, (Block("recompute", start, stop, inner),))
+                ParetoPoint(peak + held, seconds + again, (Block("recompute", start, stop, inner),))
                 for peak, seconds, inner in self.front(start, stop)
             ]
-            self._openings[-1 - start, stop] = [Opening(plain.handed, ways)]
+            self._openings[-1 - start, stop] = [FirstBlock(plain.handed, ways)]
         return self._openings[-1 - start, stop]
 
 
@@ -137,8 +143,8 @@ def _followed_by(first: np.ndarray, retained: float, rest: np.ndarray) -> np.nda
     return np.array([np.maximum(ahead[i], behind[j]), *(first[1:, i] + rest[1:, j]), i, j])
 
 
-def thin(ways: Iterable[Way], floor: float) -> list[Way]:
-    kept: list[Way] = []
+def prune_dominated(ways: Iterable[ParetoPoint], floor: float) -> list[ParetoPoint]:
+    kept: list[ParetoPoint] = []
     least = math.inf
     for way in sorted(ways, key=lambda w: (round(w.seconds, _DIGITS), w.peak, len(w.blocks))):
         if way.peak + floor < (least + floor) * (1 - _RESOLUTION):

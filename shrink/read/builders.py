@@ -8,9 +8,9 @@ import keras
 import tensorflow as tf
 
 from shrink.errors import InputError, is_out_of_memory
-from shrink.read import user_code
-from shrink.read.opened import Reading
-from shrink.runtime import internals
+from shrink.internals import deferred, keras_api
+from shrink.read.files import user_code
+from shrink.read.files.opened import Reading
 
 _USUAL_NAMES = ("build", "build_model", "create_model", "make_model", "get_model", "model")
 
@@ -23,7 +23,7 @@ def is_keras2_model(value: Any) -> bool:
 def run_builder(path: Path, function: str | None, reading: Reading) -> Any:
     """A Keras or tf_keras model, with the weights that its builder did not touch deferred."""
     try:
-        with internals.lazy_weights():
+        with deferred.lazy_weights():
             return _build(path, function, reading)
     except InputError as error:
         if not _read_a_deferred_weight(error):
@@ -68,7 +68,7 @@ def _build(path: Path, function: str | None, reading: Reading) -> Any:
             f"{getattr(builder, '__name__', function)}() in {path} returned "
             f"{type(model).__name__}. It must return one Keras model."
         )
-    for layer in internals.all_layers(model):
+    for layer in keras_api.all_layers(model):
         # Classes defined inside the builder, or in a file that it imports.
         if type(layer).__module__.split(".")[0] not in ("keras", "shrink"):
             reading.custom_objects.setdefault(type(layer).__name__, type(layer))

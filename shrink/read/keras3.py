@@ -10,10 +10,10 @@ from typing import Any
 import keras
 
 from shrink.errors import InputError, first_line
-from shrink.read import limits
-from shrink.read.lambdas import lambda_function, stored_function
-from shrink.read.opened import Reading, unknown
-from shrink.runtime import internals
+from shrink.internals import keras_io
+from shrink.read.files import limits
+from shrink.read.files.lambdas import lambda_function, stored_function
+from shrink.read.files.opened import Reading, unknown
 
 # Options that came after the oldest Keras that shrink runs on, with the values that mean "off".
 _NEWER_OPTIONS: dict[str, dict[str, Any]] = {
@@ -52,7 +52,7 @@ def build(config: dict[str, Any], reading: Reading) -> keras.Model:
         entry.pop("compile_config", None)  # of nested models, which nothing trains alone
     objects = resolve_objects(config, reading)
     try:
-        model = internals.deserialize_model(config, objects, reading.trust_code)
+        model = keras_io.deserialize_model(config, objects, reading.trust_code)
     except (TypeError, ValueError) as error:
         if missing := re.findall(r"Could not (?:locate|deserialize) (\w+) '(.+?)'", str(error)):
             kind, name = missing[-1]
@@ -100,7 +100,7 @@ def _compile(model: keras.Model, config: dict[str, Any], reading: Reading) -> No
         try:
             value = copy.deepcopy(value)  # some classes consume their configuration
             objects = resolve_objects(value, reading)
-            internals.deserialize_model(value, objects, reading.trust_code)
+            keras_io.deserialize_model(value, objects, reading.trust_code)
         except (TypeError, ValueError):
             return False
         return True
@@ -134,7 +134,7 @@ def _compile(model: keras.Model, config: dict[str, Any], reading: Reading) -> No
         objects = resolve_objects(config, reading)
         with keras.saving.custom_object_scope(objects), warnings.catch_warnings():
             warnings.simplefilter("error", UserWarning)  # Keras only warns where it gives up
-            with internals.safe_mode(not reading.trust_code):
+            with keras_io.safe_mode(not reading.trust_code):
                 model.compile_from_config(config)
     except (TypeError, ValueError, UserWarning) as error:
         reading.note(f"The saved optimizer and loss were left out: {first_line(error)}")
@@ -149,7 +149,7 @@ def left_out(kind: str, name: str) -> str:
 def load_weights(model: keras.Model, file: Any, assets: Path | None, reading: Reading) -> None:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        internals.load_state(model, file, assets)
+        keras_io.load_state(model, file, assets)
     messages = [str(warning.message) for warning in caught]
     if any(message.startswith("Skipping nested container") for message in messages):
         raise InputError(

@@ -17,23 +17,15 @@ from google.protobuf.message import DecodeError
 
 import shrink.runtime.model  # noqa: F401
 from shrink.errors import InputError, ShrinkError, first_line, is_out_of_memory
-from shrink.read import (
-    builders,
-    containers,
-    formats,
-    keras3,
-    legacy,
-    limits,
-    saved_model,
-    user_code,
-    vocabularies,
-    weight_files,
-)
-from shrink.read.legacy import Stored
-from shrink.read.legacy_config import Origin
-from shrink.read.legacy_graph import Part
-from shrink.read.opened import Opened, Reading, gist
-from shrink.runtime import internals
+from shrink.internals import deferred
+from shrink.read import builders, keras3, weight_files
+from shrink.read import convert as legacy
+from shrink.read.convert import Stored
+from shrink.read.files import containers, formats, limits, user_code, vocabularies
+from shrink.read.files.opened import Opened, Reading, gist
+from shrink.read.legacy import saved_model
+from shrink.read.legacy.config import Origin
+from shrink.read.legacy.graph import Part
 
 __all__ = ["Opened", "open_model"]
 
@@ -111,7 +103,7 @@ def _open_file(
     if stored.weights is None and reading.values:
         reading.note("No --weights were given, so the weights are freshly initialised.")
     if stored.origin.major >= 3 and "module" in stored.config:
-        with internals.lazy_weights():
+        with deferred.lazy_weights():
             model = keras3.build(stored.config, reading)
         if stored.weights is not None and reading.values:
             _load_weights(model, stored.weights, reading)
@@ -119,13 +111,13 @@ def _open_file(
         model = legacy.convert(stored, reading, check=verify)
     if stored.weights is not None and reading.values:
         optimizer = getattr(model, "optimizer", None)
-        internals.materialize(optimizer.variables if optimizer else ())
+        deferred.materialize(optimizer.variables if optimizer else ())
     return model
 
 
 def _load_weights(model: keras.Model, path: Path, reading: Reading) -> None:
     with weight_files.load(Part.of(model), path, reading, is_keras3=True):
-        internals.materialize(model.variables)
+        deferred.materialize(model.variables)
 
 
 def _read(kind: formats.Format, path: Path) -> Stored:

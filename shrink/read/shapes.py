@@ -9,18 +9,18 @@ import keras
 import tensorflow as tf
 
 from shrink.errors import InputError, first_line
-from shrink.graph.workload import Shape
-from shrink.runtime import internals
-from shrink.runtime.graph import Graph
+from shrink.internals import keras_api, keras_fit
+from shrink.ir.workload import Shape
+from shrink.runtime.analysis.graph import Graph
 from shrink.runtime.model import planned_inputs
 
 if TYPE_CHECKING:
-    from shrink.read.data import Data
+    from shrink.ir.data import Data
 
 
 def symbolic(model: keras.Model) -> tuple[list[Any], list[Any]]:
     """The inputs and outputs, which are empty for a subclassed or unbuilt model."""
-    if internals.functional(model) is None:
+    if keras_api.functional(model) is None:
         return [], []
     return list(model.inputs), list(model.outputs)
 
@@ -132,13 +132,13 @@ def with_input_shapes(model: keras.Model, shapes: Sequence[Shape]) -> keras.Mode
         keras.Input(shape, old.shape[0], old.dtype, sparse=old.sparse, name=old.name)
         for old, shape in zip(inputs, shapes, strict=True)
     ]
-    graph, stock = Graph(model), internals.functional(model)
+    graph, stock = Graph(model), keras_api.functional(model)
     values = dict(zip(graph.inputs, fresh, strict=True))
     refusal = (
         f"The model was built for inputs of shape {[tuple(old.shape[1:]) for old in inputs]} and "
         f"cannot take {list(shapes)}: {{}}. Leave out --input-shape, or build it for that size."
     )
-    if stock is None or not internals.is_stock_graph(model):
+    if stock is None or not keras_api.is_stock_graph(model):
         raise InputError(refusal.format("it has a `call` of its own"))
     for node in graph.nodes:
         args, kwargs = node.bind(values)
@@ -150,7 +150,7 @@ def with_input_shapes(model: keras.Model, shapes: Sequence[Shape]) -> keras.Mode
             cause = f"{node.name!r} depends on the size ({first_line(error)})"
             raise InputError(refusal.format(cause)) from error
         values.update(zip(node.outputs, results, strict=False))
-    outputs = [values[slot] for slot in graph.outputs]
+    outputs = [values[value_id] for value_id in graph.outputs]
     try:
         rebuilt = keras.Model(
             keras.tree.pack_sequence_as(stock.input, fresh),
@@ -164,5 +164,5 @@ def with_input_shapes(model: keras.Model, shapes: Sequence[Shape]) -> keras.Mode
     except (ValueError, TypeError) as error:
         raise InputError(refusal.format(first_line(error))) from error
     if model.compiled:
-        rebuilt.compile(**{**internals.compile_arguments(model), "optimizer": model.optimizer})
+        rebuilt.compile(**{**keras_fit.compile_arguments(model), "optimizer": model.optimizer})
     return rebuilt

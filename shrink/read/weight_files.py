@@ -8,19 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from shrink.errors import InputError
-from shrink.read import containers, formats, keras3, legacy_weights, saved_model, weight_trees
-from shrink.read.containers import text
-from shrink.read.legacy_config import Origin
-from shrink.read.legacy_graph import Part
-from shrink.read.legacy_weights import Sources, StoredArray
-from shrink.read.opened import Reading
+from shrink.read import keras3
+from shrink.read.files import containers, formats
+from shrink.read.files.containers import text
+from shrink.read.files.opened import Reading
+from shrink.read.legacy import saved_model, weight_trees
+from shrink.read.legacy import weights as legacy_weights
+from shrink.read.legacy.config import Origin
+from shrink.read.legacy.graph import Part
+from shrink.read.legacy.weights import Sources, StoredArray
 
 # The kinds of slot in a checkpoint, in the order in which an .h5 file lists them.
 _SLOT_NAMES = "m v vhat rms momentum mg accumulator linear accum_grad accum_var"
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedWeights:
     path: Path
     suffix: str  # by which Keras 2 would know the format; none for a checkpoint
     origin: Origin | None = None
@@ -41,23 +44,25 @@ def origin_of_hdf5(file: Any) -> Origin:
     return origin
 
 
-def locate(path: Path) -> Loaded:
+def locate(path: Path) -> LoadedWeights:
     kind, path = formats.recognise(path, "weights file")
     if kind in ("saved_model", "checkpoint"):
-        return Loaded(path / "variables" / "variables" if kind == "saved_model" else path, "")
+        return LoadedWeights(
+            path / "variables" / "variables" if kind == "saved_model" else path, ""
+        )
     if kind == "archive":
-        return Loaded(path, ".keras")
+        return LoadedWeights(path, ".keras")
     if kind != "hdf5":
         raise InputError(f"{path} holds no weights. Give the file that `save_weights` wrote.")
     with containers.open_hdf5(path, path) as file:
         attributes = file.get("model_weights", file).attrs
         if "layer_names" in attributes or "layer_names0" in attributes:
-            return Loaded(path, ".h5", origin_of_hdf5(file))
-    return Loaded(path, ".weights.h5")
+            return LoadedWeights(path, ".h5", origin_of_hdf5(file))
+    return LoadedWeights(path, ".weights.h5")
 
 
 @contextlib.contextmanager
-def load(model: Part, path: Path, reading: Reading, *, is_keras3: bool) -> Iterator[Loaded]:
+def load(model: Part, path: Path, reading: Reading, *, is_keras3: bool) -> Iterator[LoadedWeights]:
     """Assign the weights. The optimizer's state can be read until the context ends."""
     found = locate(path)
     if not found.suffix:

@@ -9,8 +9,8 @@ from shrink.estimator.simulate import LiveTensor, Simulation
 from shrink.estimator.step import profile_of
 
 if TYPE_CHECKING:
-    from shrink.export.infer import InferencePlan
-    from shrink.pipeline.intake import Job
+    from shrink.inference.planning import InferencePlan
+    from shrink.read.frontend import Job
     from shrink.validate.checks import Validation
 
 FORMAT = 1

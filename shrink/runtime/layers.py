@@ -12,8 +12,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from shrink.runtime import internals
-from shrink.runtime.grid import loop
+from shrink.internals import tf_api
+from shrink.runtime.tiling.grid import loop
 
 _register = keras.saving.register_keras_serializable(package="shrink")
 _BLOCKS = 16
@@ -74,11 +74,11 @@ class Int8Embedding(Int8Layer):
     def call(self, inputs: Any) -> Any:
         if inputs.dtype not in (tf.int32, tf.int64):
             inputs = keras.ops.cast(inputs, "int32")
-        if not internals.tracing_for_xla():  # int32 would go back and forth between host and card
+        if not tf_api.tracing_for_xla():  # int32 would go back and forth between host and card
             inputs = keras.ops.cast(inputs, "int64")
         scale = keras.ops.take(self.scale, inputs, axis=0)
         width = self.codes.shape[1]
-        if width % 2 or internals.tracing_for_xla():
+        if width % 2 or tf_api.tracing_for_xla():
             codes = keras.ops.take(self.codes, inputs, axis=0)
         else:  # TensorFlow cannot gather int8 on a GPU, and would send the table to the host
             pairs = tf.bitcast(tf.reshape(self.codes, (self.input_dim, -1, 2)), tf.float16)

@@ -11,16 +11,17 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shrink.runtime import allowance, donation, growth, internals
-from shrink.runtime.feeding import HostFed
+from shrink.internals import keras_api, keras_fit, tf_api
+from shrink.runtime.analysis.stock import decline_cudnn, is_users_attribute, without_cudnn
+from shrink.runtime.analysis.traits import leaves
+from shrink.runtime.feeding.host_fed import HostFed
+from shrink.runtime.memory import allowance, donation, growth
 from shrink.runtime.optimizers import compact, why_not_compact
 from shrink.runtime.outgrown import warn_outgrown
 from shrink.runtime.plan import Plan
-from shrink.runtime.runner import Runner
+from shrink.runtime.scheduling.runner import Runner
 from shrink.runtime.signature import inputs_from
 from shrink.runtime.snapshot import loops_in_turn
-from shrink.runtime.stock import decline_cudnn, is_users_attribute, without_cudnn
-from shrink.runtime.traits import leaves
 
 _STEP_METHODS = ("train_step", "test_step", "compute_loss", "compute_metrics", "compile")
 _KERAS_BATCH_SIZE = 32
@@ -47,7 +48,7 @@ class Rewritten(HostFed):
             if reason := why_not_compact(inner):
                 warn_outgrown(f"the optimizer's state cannot be kept in 8 bits: {reason}")
             elif (compacted := compact(inner)) is not inner:
-                rewrapped = scaled and internals.copy_optimizer_settings(optimizer, compacted)
+                rewrapped = scaled and keras_fit.copy_optimizer_settings(optimizer, compacted)
                 optimizer = rewrapped or compacted
         wanted = plan.loss_scaling and kwargs.get("auto_scale_loss", True)
         if optimizer is not None and wanted and not scaled:
@@ -150,9 +151,9 @@ class Rewritten(HostFed):
 
     def unscheduled(self) -> keras.Model:
         """A model of the original class over the same layers."""
-        twin = copy_of(self, self._stock_class)
-        del vars(twin)["_shrink"]
-        return twin
+        clone = copy_of(self, self._stock_class)
+        del vars(clone)["_shrink"]
+        return clone
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "shrink": _stored_plan(self)}
@@ -168,11 +169,11 @@ class Rewritten(HostFed):
             named = {**config.pop("shrink_class"), "config": config}
             model = keras.saving.deserialize_keras_object(named, custom_objects)
         else:
-            stock = keras.Model if cls._stock_class is internals.Functional else cls._stock_class
+            stock = keras.Model if cls._stock_class is keras_api.Functional else cls._stock_class
             model = stock.from_config(config, custom_objects)
         if plan.inputs and not model.built:  # Keras itself would try float32 inputs
             model(inputs_from(plan.inputs))
-        elif isinstance(model, keras.Sequential) and internals.functional(model) is None:
+        elif isinstance(model, keras.Sequential) and keras_api.functional(model) is None:
             model.build(config["layers"][0]["config"]["batch_shape"])
         decline_cudnn(model, plan.without_cudnn)
         return _planned(model, plan)
@@ -196,7 +197,7 @@ class _OfTheirClass(Rewritten):
         super().__setattr__(name, value)
         values = leaves(value) if is_users_attribute(name) else ()
         if values and all(isinstance(item, tf.Tensor | int | float) for item in values):
-            for source in internals.sources_of(self):
+            for source in keras_api.sources_of(self):
                 vars(source)[name] = vars(self).get(name, value)
 
     def __getattr__(self, name: str) -> Any:
@@ -208,12 +209,12 @@ class _OfTheirClass(Rewritten):
 
     def __reduce__(self) -> Any:
         """This class has no name that pickle could find."""
-        return internals.unpickler(RewrittenModel), super().__reduce__()[1]
+        return keras_api.unpickler(RewrittenModel), super().__reduce__()[1]
 
 
 @keras.saving.register_keras_serializable(package="shrink")
-class RewrittenModel(Rewritten, internals.Functional):
-    _stock_class = internals.Functional
+class RewrittenModel(Rewritten, keras_api.Functional):
+    _stock_class = keras_api.Functional
 
 
 @keras.saving.register_keras_serializable(package="shrink")
@@ -241,10 +242,10 @@ def copy_of(model: keras.Model, cls: type | None = None) -> keras.Model:
 
     A `compile` of the user's may set anything, and so cannot be undone.
     """
-    twin = internals.shallow_copy(model, cls or type(model))
+    clone = keras_api.shallow_copy(model, cls or type(model))
     if not has_own_compile(model):
-        internals.forget_compile(twin)
-    return twin
+        keras_fit.forget_compile(clone)
+    return clone
 
 
 def with_plan(model: keras.Model, plan: Plan) -> keras.Model:
@@ -285,8 +286,8 @@ def _stored_plan(model: keras.Model) -> dict[str, Any]:
 def _planned(model: keras.Model, plan: Plan) -> keras.Model:
     """Give `model` itself a plan. It must be nobody else's."""
     cls: Any = type(model)
-    has_graph, own_step = internals.is_stock_graph(model), has_own_step(model)
-    stock = {internals.Functional: RewrittenModel, keras.Sequential: RewrittenSequential}
+    has_graph, own_step = keras_api.is_stock_graph(model), has_own_step(model)
+    stock = {keras_api.Functional: RewrittenModel, keras.Sequential: RewrittenSequential}
     object.__setattr__(model, "__class__", stock.get(cls) or _rewritten_subclass(cls))
     vars(model)["_shrink"] = Runner(model, plan, has_graph=has_graph, own_step=own_step)
     return model
@@ -295,7 +296,7 @@ def _planned(model: keras.Model, plan: Plan) -> keras.Model:
 @functools.cache
 def _rewritten_subclass(cls: Any) -> Any:
     """The user's class with shrink's runtime beneath it, so that their methods still come first."""
-    base = next((b for b in (keras.Sequential, internals.Functional) if issubclass(cls, b)), None)
+    base = next((b for b in (keras.Sequential, keras_api.Functional) if issubclass(cls, b)), None)
     stock_call = base is not None and cls.call is base.call
     editable = [_Editable] if base is keras.Sequential else []
     beneath = type("Rewritten", (_OfTheirClass, *editable, base or keras.Model), {})
@@ -331,7 +332,7 @@ def _watching(model: keras.Model, function: Callable[[Any], Any]) -> Callable[[A
     """Once sizes vary, Keras's trace knows none of them, so each batch is looked at on its way."""
 
     @donation.guarded(model)
-    @internals.without_swapping()
+    @tf_api.without_swapping()
     def watched(batches: Any) -> Any:
         is_distributed = isinstance(batches, tf.distribute.DistributedIterator)
         specs = tf.nest.flatten(batches.element_spec) if hasattr(batches, "element_spec") else []

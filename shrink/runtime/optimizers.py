@@ -17,18 +17,18 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shrink.runtime import internals
-from shrink.runtime.snapshot import together
-from shrink.runtime.traits import leaves
-from shrink.runtime.update_blocks import (
+from shrink.internals import keras_fit, tf_api
+from shrink.runtime.analysis.traits import leaves
+from shrink.runtime.snapshot import barrier
+from shrink.runtime.updates.blocks import (
     InPlace,
-    Rows,
+    RowBlock,
     Store,
     gradient_rows,
     map_values,
     update_in_blocks,
 )
-from shrink.runtime.update_rules import moment_names, rule_for
+from shrink.runtime.updates.rules import moment_names, rule_for
 
 # These three are part of the stored format.
 _GROUP = 256
@@ -67,7 +67,7 @@ class _EightBits:
         offsets = tf.range(self._size, dtype=scales.dtype) * _POSITION_STRIDE
         self._dither = tf.math.floormod(phase + offsets, 1.0)
 
-    def read(self, rows: Rows) -> tf.Tensor:
+    def read(self, rows: RowBlock) -> tf.Tensor:
         scales = self._scales.read(rows)
         codes = tf.cast(self._codes.read(rows), scales.dtype)
         if self._is_signed:
@@ -78,7 +78,7 @@ class _EightBits:
             values = tf.reshape(values, (rows.count, -1))[:, : self._width]
         return tf.reshape(values, (rows.count, *self._row_shape))
 
-    def write(self, rows: Rows, value: tf.Tensor) -> None:
+    def write(self, rows: RowBlock, value: tf.Tensor) -> None:
         if self._padding:
             value = tf.pad(tf.reshape(value, (rows.count, -1)), [(0, 0), (0, self._padding)])
         value = tf.reshape(value, (rows.count, self._groups, self._size))
@@ -131,7 +131,7 @@ class Compact(keras.optimizers.Optimizer):
 
     def moments(self, variable: Any) -> dict[str, Store]:
         """The state for `variable`, to be read and written in blocks."""
-        kept = self._moments[internals.variable_index(self, variable)]
+        kept = self._moments[keras_fit.variable_index(self, variable)]
         if not is_compacted(variable):
             return {name: InPlace(moment) for name, (moment,) in kept.items()}
         return {
@@ -141,7 +141,7 @@ class Compact(keras.optimizers.Optimizer):
 
     def apply(self, grads: Any, trainable_variables: Any = None) -> Any:
         # TensorFlow copies a weight that is written while the backward pass still reads it.
-        ready = grads if internals.tracing_for_xla() else together(grads)
+        ready = grads if tf_api.tracing_for_xla() else barrier(grads)
         return super().apply(ready, trainable_variables)
 
     def update_step(self, gradient: Any, variable: tf.Variable, learning_rate: Any) -> None:
@@ -193,8 +193,8 @@ def why_not_compact(optimizer: keras.Optimizer) -> str | None:
 
 
 def _is_for_workers(optimizer: keras.Optimizer) -> bool:
-    strategies = (internals.optimizer_strategy(optimizer), tf.distribute.get_strategy())
-    return any(map(internals.has_several_workers, strategies))
+    strategies = (keras_fit.optimizer_strategy(optimizer), tf.distribute.get_strategy())
+    return any(map(keras_fit.has_several_workers, strategies))
 
 
 def compact(optimizer: keras.Optimizer) -> keras.Optimizer:
@@ -223,8 +223,8 @@ def _converted(optimizer: keras.Optimizer, kinds: dict[Any, Any]) -> keras.Optim
     # Not by its config, which needs a serializable schedule.
     names = set(inspect.signature(kind.__init__).parameters) - {"self", "kwargs", "learning_rate"}
     settings = {name: getattr(optimizer, name) for name in names}
-    converted = kind(learning_rate=internals.learning_rate_setting(optimizer), **settings)
-    internals.copy_decay_exclusions(optimizer, converted)
+    converted = kind(learning_rate=keras_fit.learning_rate_setting(optimizer), **settings)
+    keras_fit.copy_decay_exclusions(optimizer, converted)
     return converted
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shrink.runtime import internals
+from shrink.internals import inlining, keras_api, tf_api
 
 _ACTIVATIONS = {"Softmax": tf.nn.softmax, "Sigmoid": tf.sigmoid}
 
@@ -36,8 +36,8 @@ class Bundle:
     def follow_masks(self, rebuilt: Sequence[Any]) -> None:
         """MultiHeadAttention strips its inputs' masks in place. Later layers must see that."""
         for original, copy in zip(self._tensors, rebuilt, strict=True):
-            if internals.mask_of(original) is not None and internals.mask_of(copy) is None:
-                internals.set_mask(original, None)
+            if keras_api.mask_of(original) is not None and keras_api.mask_of(copy) is None:
+                keras_api.set_mask(original, None)
 
     @staticmethod
     def _put_together(
@@ -49,23 +49,23 @@ class Bundle:
             tensor = _ACTIVATIONS[activation](parts[indices["logits"]])
         else:
             tensor = tf.identity(parts[indices["value"]])
-        if internals.logits_of(original) is not None:
-            internals.set_logits(tensor, parts[indices["logits"]])
+        if keras_api.logits_of(original) is not None:
+            keras_api.set_logits(tensor, parts[indices["logits"]])
         if "mask" in indices:
-            internals.set_mask(tensor, parts[indices["mask"]])
+            keras_api.set_mask(tensor, parts[indices["mask"]])
         return tensor
 
 
 def _take_apart(tensor: Any) -> tuple[dict[str, tf.Tensor], str | None]:
     if not isinstance(tensor, tf.Tensor):
         return {}, None
-    logits, activation = internals.logits_of(tensor), None
+    logits, activation = keras_api.logits_of(tensor), None
     roles = {"value": tensor, "logits": logits}
     if tf.is_symbolic_tensor(tensor) and tensor.op.type in _ACTIVATIONS:
         source = tensor.op.inputs[0]
         if logits is None or logits is source:
             roles, activation = {"logits": source}, tensor.op.type
-    roles["mask"] = internals.mask_of(tensor)
+    roles["mask"] = keras_api.mask_of(tensor)
     return {role: part for role, part in roles.items() if part is not None}, activation
 
 
@@ -81,7 +81,7 @@ class Scope(keras.StatelessScope):
         self._keys = {_storage_key(variable): key for key, variable in variables.items()}
 
     def __enter__(self) -> "Scope":
-        self._inlining = internals.inlining_functions()
+        self._inlining = inlining.inlining_functions()
         self._inlining.__enter__()
         super().__enter__()
         return self
@@ -116,7 +116,7 @@ class Scope(keras.StatelessScope):
 
 def _storage_key(variable: keras.Variable) -> int:
     """Equal for two names of one variable, as a layer and its float16 copy have."""
-    storage = internals.storage_of(variable)
+    storage = keras_api.storage_of(variable)
     return id(variable if storage is None else storage)
 
 
@@ -128,19 +128,19 @@ class Snapshot:
         for variable in variables:
             self._first.setdefault(_storage_key(variable), variable)
         self.variables = {id(variable): variable for variable in self._first.values()}
-        self.values = {key: internals.current_value(v) for key, v in self.variables.items()}
+        self.values = {key: keras_api.current_value(v) for key, v in self.variables.items()}
         self.seeds = {key: self.values[key] for key, v in self.variables.items() if is_seed(v)}
 
     def key_of(self, variable: keras.Variable) -> int:
         return id(self._first[_storage_key(variable)])
 
     def watched(self) -> dict[int, tf.Tensor]:
-        return {key: value for key, value in self.values.items() if internals.is_watched(value)}
+        return {key: value for key, value in self.values.items() if tf_api.is_watched(value)}
 
     @contextlib.contextmanager
     def scope(self, replaced: Mapping[int, tf.Tensor] | None = None) -> Iterator[Scope]:
         values = {**self.values, **(replaced or {})}
-        with Scope(self.variables, values) as scope, internals.inside_a_call():
+        with Scope(self.variables, values) as scope, keras_api.inside_a_call():
             yield scope
 
     def changes(self, scope: Scope) -> dict[int, tf.Tensor]:
@@ -165,18 +165,18 @@ def penalties_in(
 ) -> list[tuple[keras.Layer, tf.Tensor]]:
     """What layers passed to `add_loss` in `scope`, each with its layer."""
     return [
-        (next(layer for layer in layers if internals.added_penalty(layer, penalty)), penalty)
+        (next(layer for layer in layers if keras_api.added_penalty(layer, penalty)), penalty)
         for penalty in scope.losses
     ]
 
 
-def together(tensors: Sequence[Any]) -> list[Any]:
+def barrier(tensors: Sequence[Any]) -> list[Any]:
     """The same tensors, none of them available before all are. Takes None and IndexedSlices."""
     present = [t.values if isinstance(t, tf.IndexedSlices) else t for t in tensors if t is not None]
     if tf.executing_eagerly() or not present:
         return list(tensors)
-    if internals.tracing_for_xla():
-        gated = iter(internals.xla_barrier(present))  # XLA ignores control dependencies
+    if tf_api.tracing_for_xla():
+        gated = iter(tf_api.xla_barrier(present))  # XLA ignores control dependencies
     else:
         with tf.control_dependencies([tf.group(*present)]):
             gated = iter([tf.identity(tensor) for tensor in present])
@@ -204,13 +204,13 @@ def loops_in_turn() -> Iterator[None]:
     with ops_made("While", "StatelessWhile") as loops:
         yield
     for loop in loops:
-        internals.serialize_loop(loop)
+        tf_api.serialize_loop(loop)
 
 
 def after_softmaxes(softmaxes: Sequence[tf.Operation], tensors: Sequence[Any]) -> list[Any]:
     """XLA would otherwise fuse a recomputed softmax with its gradient, and hold it twice."""
-    awaited = [op.outputs[0] for op in softmaxes if internals.tracing_for_xla()]
-    return together([*tensors, *awaited])[: len(tensors)] if awaited else list(tensors)
+    awaited = [op.outputs[0] for op in softmaxes if tf_api.tracing_for_xla()]
+    return barrier([*tensors, *awaited])[: len(tensors)] if awaited else list(tensors)
 
 
 @loops_in_turn()

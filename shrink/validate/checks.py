@@ -11,26 +11,25 @@ from typing import Any, Literal
 import keras
 import tensorflow as tf
 
-from shrink import card
+from shrink import card, process_memory
 from shrink.errors import is_out_of_memory
 from shrink.estimator.simulate import Simulation
 from shrink.estimator.step import as_planned
-from shrink.graph.assemble import assemble, assemble_plainly
-from shrink.graph.targets import sample_batch
-from shrink.graph.workload import Workload
-from shrink.lossy.gate import Verdict, judge
+from shrink.internals import keras_api
+from shrink.ir.assemble import assemble, assemble_plainly
+from shrink.ir.targets import sample_batch
+from shrink.ir.workload import Workload
 from shrink.options import Options
-from shrink.pipeline import resident
-from shrink.pipeline.intake import Job
 from shrink.planner.candidates import only
 from shrink.planner.ladder import Choice
-from shrink.runtime import internals
+from shrink.quality.gate import Verdict, judge
+from shrink.read.frontend import Job
 from shrink.runtime.plan import Schedule
 from shrink.sizes import format_size
 from shrink.validate import trials
 from shrink.validate.compare import Comparison, compare, differing_setting
-from shrink.validate.parcel import CannotTravel, Parcel
-from shrink.validate.reduce import Size, affordable, host_room, room_here
+from shrink.validate.downscale import TrialSize, affordable, host_room, room_here
+from shrink.validate.serialize import NotSerializable, SerializedWorkload
 from shrink.worker import NO_GPU, WorkerError, WorkerTimeout, run_in_worker
 
 _BY_INTRICACY = ("tile", "chunk", "lean-update", "microbatch", "recompute")
@@ -144,7 +143,7 @@ class _Checks:
         if card.holds_gpu():
             if self._is_distributed():
                 return None, "the model is spread over this process's cards"
-            room -= resident.bytes_beside(self._workload, self._job.opened.model)
+            room -= process_memory.bytes_beside(self._workload, self._job.opened.model)
         if room < estimate:
             return (
                 None,
@@ -199,7 +198,7 @@ class _Checks:
                 continue
             found = self._compare(size.workload, size.schedule, size.room, here)
             if found and found.original_failed and size.notes and size.full_size_fits:
-                size = Size(self._workload, self._schedule, True, size.room)
+                size = TrialSize(self._workload, self._schedule, True, size.room)
                 found = self._compare(self._workload, self._schedule, size.room, here)
             if found is None:
                 continue
@@ -217,7 +216,7 @@ class _Checks:
         return self._workload.model is not self._job.workload.model
 
     def _is_distributed(self) -> bool:
-        storage = map(internals.storage_of, self._workload.subject.variables)
+        storage = map(keras_api.storage_of, self._workload.subject.variables)
         is_mirrored = any(isinstance(each, tf.distribute.DistributedValues) for each in storage)
         return is_mirrored or tf.distribute.has_strategy()
 
@@ -253,7 +252,7 @@ class _Checks:
                 raise
             return None
 
-    def _blame(self, size: Size, here: bool, difference: str) -> None:
+    def _blame(self, size: TrialSize, here: bool, difference: str) -> None:
         """Find the pass that differs by itself. If none does, it takes the most intricate."""
         passes = [name for name in _BY_INTRICACY if name in self._choice.trial.candidate.passes]
 
@@ -333,7 +332,7 @@ class _Checks:
         workload = dataclasses.replace(workload, data=None)
         if self._travels:
             try:
-                parcel = Parcel(
+                parcel = SerializedWorkload(
                     workload, self._folder / "model.keras", self._job.opened.custom_objects
                 )
                 target = "shrink.validate.trials:in_worker"
@@ -347,7 +346,7 @@ class _Checks:
                     environment=environment,
                     seconds=_START_SECONDS + _STEPS_TO_WAIT * self._choice.trial.seconds,
                 )
-            except CannotTravel as error:
+            except NotSerializable as error:
                 self._travels = False
                 self._why_here = str(error)
         if only_there:

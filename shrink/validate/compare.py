@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from shrink.errors import first_line, is_out_of_memory
-from shrink.runtime import internals
+from shrink.internals import keras_api, keras_fit
 from shrink.runtime.model import overrides
 from shrink.runtime.optimizers import optimizers_of
 from shrink.validate.probe import Item, Probe, Record, Stage
@@ -53,7 +53,7 @@ def compare(original: keras.Model, result: keras.Model, batch: Any, *, room: flo
         stages.append("evaluate")
     if overrides(original, "call") or overrides(original, "predict_step"):
         stages.append("predict")
-    with tf.device("CPU:0"), internals.sparing_loss_and_metrics(original):
+    with tf.device("CPU:0"), keras_fit.sparing_loss_and_metrics(original):
         batch = tf.nest.map_structure(lambda a: a if a is None else tf.convert_to_tensor(a), batch)
         for stage in stages:
             try:
@@ -76,11 +76,11 @@ def differing_setting(original: keras.Model, result: keras.Model) -> str | None:
 
     def settings(optimizer: Any) -> dict[str, Any]:
         inner = getattr(optimizer, "inner_optimizer", None)
-        own = {"class": type(optimizer).__name__, **internals.plain_settings(optimizer)}
+        own = {"class": type(optimizer).__name__, **keras_fit.plain_settings(optimizer)}
         own.pop("name", None)
         if inner is not None:
             return own | {f"inner {name}": value for name, value in settings(inner).items()}
-        return own | {"learning_rate": internals.learning_rate_setting(optimizer)}
+        return own | {"learning_rate": keras_fit.learning_rate_setting(optimizer)}
 
     ours = optimizers_of(result)
     for key, optimizer in optimizers_of(original).items():
@@ -96,7 +96,7 @@ class _Stage:
         self, original: keras.Model, result: keras.Model, stage: Stage, batch: Any, room: float
     ) -> None:
         self._original, self._stage, self._batch, self._room = original, stage, batch, room
-        layers = internals.all_layers(original)
+        layers = keras_api.all_layers(original)
         self._is_narrow = any(str(layer.compute_dtype).endswith("float16") for layer in layers)
         self._theirs = _of_original(lambda: Probe(original, stage, batch))
         self._result = result

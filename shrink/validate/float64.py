@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shrink.runtime import internals
+from shrink.internals import tf_api, tf_graphs
 
 _WIDER = dict.fromkeys((tf.float16, tf.bfloat16, tf.float32), tf.float64)
 _WIDER[tf.complex64] = tf.complex128
@@ -56,7 +56,7 @@ class _Interpreter:
 
     def _apply(self, op: tf.Operation, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         def call(attribute: str, given: list[tf.Tensor]) -> list[tf.Tensor]:
-            return self.run(internals.traced_graph(op, op.get_attr(attribute).name), given)
+            return self.run(tf_api.traced_graph(op, op.get_attr(attribute).name), given)
 
         kind = op.type
         if kind == "Const":
@@ -80,7 +80,7 @@ class _Interpreter:
         return self._kernel(op, narrowed, wide=False)
 
     def _kernel(self, op: tf.Operation, inputs: list[tf.Tensor], *, wide: bool) -> list[tf.Tensor]:
-        found = internals.run_kernel(op.type, inputs, self._attributes(op, wide), len(op.outputs))
+        found = tf_graphs.run_kernel(op.type, inputs, self._attributes(op, wide), len(op.outputs))
         return list(map(_widened, found))
 
 

@@ -9,12 +9,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from shrink.runtime import internals
-from shrink.runtime.coupling import DRAWS
+from shrink.internals import inlining, keras_api, keras_fit, tf_graphs
+from shrink.runtime.analysis.coupling import DRAWS
 from shrink.runtime.model import runner_of
 from shrink.runtime.optimizers import optimizers_of
+from shrink.runtime.scheduling.lean_update import multiplied_out
 from shrink.runtime.snapshot import is_seed
-from shrink.runtime.updates import multiplied_out
 from shrink.validate.float64 import run_in_float64
 
 Stage = Literal["fit", "evaluate", "predict"]
@@ -54,14 +54,14 @@ class Probe:
         self._items: list[Item] = []
         step = tf.function(self._step, autograph=False)
         specs = tf.nest.map_structure(tf.type_spec_from_value, batch)
-        with without_randomness(model), internals.cudnn(False, model):
+        with without_randomness(model), keras_api.cudnn(False, model):
             self._function = step.get_concrete_function(specs, tf.TensorSpec(()))
 
     def run(self, batch: Any, scale: float, *, wide: bool = False) -> Record:
         """With the loss times `scale`, and with `wide` in float64."""
         leaves = (m for each in self._model.metrics for m in getattr(each, "metrics", [each]))
         metrics = [(m, v) for m in leaves for v in m.variables]
-        tallies = {id(internals.storage_of(v)): internals.storage_of(v) for _, v in metrics}
+        tallies = {id(keras_api.storage_of(v)): keras_api.storage_of(v) for _, v in metrics}
         used = {id(variable): variable for variable in self._function.graph.variables}
         with _put_back([*used.values(), *tallies.values()]) as before:
             self._model.reset_metrics()
@@ -74,7 +74,7 @@ class Probe:
             for number, (metric, variable) in enumerate(
                 metrics if self._stage != "predict" else ()
             ):
-                storage = internals.storage_of(variable)
+                storage = keras_api.storage_of(variable)
                 record[Item("metric", metric.name, number)] = after.get(
                     id(storage), storage
                 ).numpy()
@@ -87,7 +87,7 @@ class Probe:
         return record
 
     def _name_of(self, storage: tf.Variable) -> str:
-        paths = (v.path for v in self._model.variables if internals.storage_of(v) is storage)
+        paths = (v.path for v in self._model.variables if keras_api.storage_of(v) is storage)
         return str(next(paths, storage.name.removesuffix(":0")))
 
     def _step(self, batch: Any, scale: tf.Tensor) -> list[tf.Tensor]:
@@ -174,7 +174,7 @@ def _recording_updates(model: keras.Model, record: Any, scale: tf.Tensor) -> Ite
     thread = threading.get_ident()
 
     def apply(optimizer: Any, grads: Any, trainable_variables: Any = None) -> None:
-        record(grads, trainable_variables or internals.optimized_variables(optimizer))
+        record(grads, trainable_variables or keras_fit.optimized_variables(optimizer))
 
     def scale_loss(optimizer: Any, loss: Any) -> Any:
         return loss * tf.cast(scale, loss.dtype)
@@ -209,9 +209,9 @@ def without_randomness(model: keras.Model) -> Iterator[None]:
         return tf.ensure_shape(tf.fill(op.inputs[0], value), op.outputs[0].shape)
 
     with contextlib.ExitStack() as stack:
-        for layer in internals.all_layers(model):
+        for layer in keras_api.all_layers(model):
             if isinstance(layer, keras.layers.Dropout):  # in tiles it draws by a hash
                 stack.enter_context(_replaced(layer, "rate", 0.0))
-        stack.enter_context(internals.replacing_results(fixed))
-        stack.enter_context(internals.inlining_functions())
+        stack.enter_context(tf_graphs.replacing_results(fixed))
+        stack.enter_context(inlining.inlining_functions())
         yield

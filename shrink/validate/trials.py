@@ -12,23 +12,19 @@ import tensorflow as tf
 from shrink import card
 from shrink.errors import ShrinkError, first_line, is_out_of_memory
 from shrink.estimator.step import as_planned
-from shrink.graph.assemble import (
-    assemble,
-    assemble_plainly,
-    sparing_inner_optimizers,
-)
-from shrink.graph.targets import batch_specs
-from shrink.graph.workload import Workload
-from shrink.lossy.training import restored
-from shrink.pipeline.resident import adopt_optimizer_state
-from shrink.runtime import donation
-from shrink.runtime.allowance import variable_bytes
+from shrink.ir.assemble import assemble, assemble_plainly, sparing_inner_optimizers
+from shrink.ir.targets import batch_specs
+from shrink.ir.workload import Workload
+from shrink.process_memory import adopt_optimizer_state
+from shrink.quality.training import restored
+from shrink.runtime.analysis.tracing import Trace, UntraceableError
+from shrink.runtime.memory import donation
+from shrink.runtime.memory.allowance import variable_bytes
 from shrink.runtime.optimizers import optimizers_of
 from shrink.runtime.plan import Schedule
-from shrink.runtime.tracing import Trace, UntraceableError
 from shrink.validate.compare import Comparison, compare
-from shrink.validate.parcel import CannotTravel, Parcel
 from shrink.validate.probe import without_randomness
+from shrink.validate.serialize import NotSerializable, SerializedWorkload
 from shrink.worker import NO_GPU, WorkerError
 
 _MIB = 2**20
@@ -76,7 +72,9 @@ class Findings:
         return all(map(math.isfinite, self.losses))
 
 
-def in_worker(name: str, parcel: Parcel, schedule: Schedule, batch: Any, *arguments: Any) -> Any:
+def in_worker(
+    name: str, parcel: SerializedWorkload, schedule: Schedule, batch: Any, *arguments: Any
+) -> Any:
     """None if it runs out of memory."""
     tf.config.set_visible_devices(tf.config.list_physical_devices("GPU")[:1], "GPU")
     if name == "memory":
@@ -90,7 +88,7 @@ def in_worker(name: str, parcel: Parcel, schedule: Schedule, batch: Any, *argume
     try:
         return _TRIALS[name](as_planned(parcel.open()), schedule, batch, *arguments)
     except NameError as error:  # a lambda travels without the names that it uses
-        raise CannotTravel(f"a worker cannot run the model ({first_line(error)})") from error
+        raise NotSerializable(f"a worker cannot run the model ({first_line(error)})") from error
     except tf.errors.OpError as error:
         if is_out_of_memory(error):
             return None

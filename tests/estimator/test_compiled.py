@@ -8,7 +8,7 @@ from tensorflow.compiler.tf2xla.python import xla
 from benchmarks.workloads import CASES
 from shrink.estimator.profiles import profile_for
 from shrink.estimator.simulate import simulate
-from shrink.runtime.internals import deferred_weights
+from shrink.internals.deferred import deferred_weights
 
 GPU = profile_for("gpu", jit_compile=True)
 MATRIX = tf.TensorSpec((10_000, 10_000))

@@ -5,11 +5,11 @@ import tensorflow as tf
 
 from shrink.errors import InputError
 from shrink.estimator.allocators import heap_gaps, pad_as_bfc
-from shrink.estimator.costs import op_scratch, op_seconds
+from shrink.estimator.costs.ops import op_scratch, op_seconds
 from shrink.estimator.profiles import default_reserve, profile_for
-from shrink.estimator.program import Value
+from shrink.estimator.program.nodes import Value
 from shrink.estimator.simulate import simulate
-from shrink.estimator.trace import Buffer, Trace
+from shrink.estimator.trace import Buffer, MemoryTrace
 
 CPU = dataclasses.replace(profile_for("cpu", jit_compile=False), onednn=False)
 GPU = profile_for("gpu", jit_compile=True)
@@ -69,7 +69,7 @@ def test_cudnn_keeps_the_gates_of_every_step():
 def trace_of(*spans):
     value = Value((), "uint8", 1)
     buffers = [Buffer(size, value, start=start, end=end) for size, start, end in spans]
-    return Trace(buffers, now=20)
+    return MemoryTrace(buffers, now=20)
 
 
 def test_bfc_hands_out_a_whole_hole_unless_it_is_twice_the_request():

@@ -10,7 +10,7 @@ from keras import layers
 
 from shrink.estimator.profiles import profile_for
 from shrink.estimator.simulate import simulate
-from shrink.runtime.internals import deferred_weights
+from shrink.internals.deferred import deferred_weights
 from tests.helpers import peak_of
 
 CPU = profile_for("cpu", jit_compile=False)

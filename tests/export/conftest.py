@@ -4,7 +4,8 @@ import onnx
 import onnxruntime
 import pytest
 
-from shrink.export import build, convert, session
+from shrink.export import build, session
+from shrink.export.graph import convert
 
 
 @pytest.fixture

@@ -8,10 +8,12 @@ import tensorflow as tf
 from keras import layers
 
 from shrink.errors import ExportError, InputError
-from shrink.export import build, native, network, optimize, reference
-from shrink.export.api import export_onnx
+from shrink.export import build, reference
+from shrink.export.graph import network, optimize
+from shrink.export.tracing import native
+from shrink.inference.api import export_onnx
+from shrink.read.files.user_code import read_custom_objects
 from shrink.read.model import open_model
-from shrink.read.user_code import read_custom_objects
 
 REAL = Path(__file__).parents[3] / "shared" / "real-models"
 

@@ -7,9 +7,10 @@ import tensorflow as tf
 from keras import layers
 
 from shrink.errors import BudgetError, InputError, ValidationError
-from shrink.export import memory, session
-from shrink.export.infer import estimate_inference, fit_inference
-from shrink.runtime import internals
+from shrink.export import session
+from shrink.inference import memory
+from shrink.inference.planning import estimate_inference, fit_inference
+from shrink.internals import deferred
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -151,7 +152,7 @@ def test_a_pass_for_training_is_refused(stack, file):
 
 
 def test_an_estimate_allocates_no_weight_and_names_what_is_alive():
-    with internals.deferred_weights():
+    with deferred.deferred_weights():
         stack = [
             layers.Conv2D(64, 3, name="wide"),
             layers.Flatten(),
@@ -159,7 +160,7 @@ def test_an_estimate_allocates_no_weight_and_names_what_is_alive():
         ]
         model = keras.Sequential([keras.Input((54, 54, 3)), *stack])
     estimate = estimate_inference(model, 1000, [(54, 54, 3)], "gpu")
-    assert not internals.has_value(model.layers[-1].kernel)
+    assert not deferred.has_value(model.layers[-1].kernel)
     assert sum(estimate.parts.values()) == estimate.peak_bytes
     assert estimate.parts["weights"] == 4 * model.count_params()
     assert (estimate.live[0].layer, estimate.live[0].shape) == ("huge", (173_056, 4096))

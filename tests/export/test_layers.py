@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from shrink.export.api import export_onnx
+from shrink.inference.api import export_onnx
 
 pytestmark = pytest.mark.usefixtures("in_process")
 

@@ -4,8 +4,8 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from shrink.export.api import export_onnx
-from shrink.export.precision import Narrower
+from shrink.export.quantize.precision import Narrower
+from shrink.inference.api import export_onnx
 
 pytestmark = pytest.mark.usefixtures("in_process")
 RNG = np.random.default_rng(0)

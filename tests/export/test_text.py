@@ -12,9 +12,9 @@ import tensorflow as tf
 from keras import layers
 
 from shrink.errors import ExportError, InputError
-from shrink.export import text
-from shrink.export.api import export_onnx
-from shrink.export.infer import fit_inference
+from shrink.export.tracing import text
+from shrink.inference.api import export_onnx
+from shrink.inference.planning import fit_inference
 
 pytestmark = pytest.mark.usefixtures("in_process")
 

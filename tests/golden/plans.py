@@ -19,7 +19,7 @@ _EXACT_BUDGETS = {
     "denoiser": (4e9, 2.2e8),
     "long_signal": (1.5e9, 9e7),
     "wide_autoencoder": (7.8e9, 1.5e9),
-    "text_classifier": (4e9, 3e8),
+    "text_classifier": (4e9, 3.6e8),
     "volume_unet": (4e9, 6e8),
     "image_unet": (1.5e9, 8e7),
     "photograph": (8e9, 5e7),

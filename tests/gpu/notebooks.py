@@ -13,11 +13,11 @@ import shrink
 from benchmarks.workloads import CASES
 from shrink.card import allocated_bytes
 from shrink.pipeline import bench
-from shrink.validate import reduce
+from shrink.validate import downscale
 from tests import dry_gpu
 
 SIDE = 256
-reduce._COMFORTABLE_BYTES = 2e8  # so that the comparison on the CPU is quick
+downscale._COMFORTABLE_BYTES = 2e8  # so that the comparison on the CPU is quick
 
 
 def known(xla=True):

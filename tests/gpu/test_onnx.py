@@ -10,9 +10,11 @@ import tf_keras
 from keras import layers
 
 import shrink
-from shrink.export import build, convert, infer, memory, session
+from shrink.export import build, session
+from shrink.export.graph import convert
 from shrink.export.reference import reference_for
-from shrink.export.signature import signature_of
+from shrink.export.tracing.signature import signature_of
+from shrink.inference import memory, planning
 from shrink.worker import run_in_worker
 from tests import dry_gpu
 
@@ -99,7 +101,7 @@ def test_what_cuda_leaves_to_the_host_is_named(card, path):
 
 # The dry GPU computes no index, so a loop's pieces are empty there. Only a plain run has a peak.
 def plan(path, budget=1_500_000_000, **options):
-    return infer.fit_inference(
+    return planning.fit_inference(
         wide(), path, budget=budget, batch_size=64, device="gpu", allow="exact", **options
     )
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from shrink.graph.registry import load_passes
+from shrink.registry import load_passes
 from shrink.worker import run_in_worker
 from tests import dry_gpu
 from tests.gpu.steps import CASES

@@ -4,11 +4,11 @@ import pytest
 import scipy.ndimage
 from keras import layers
 
-from shrink.graph import edit
+from shrink.internals import deferred
+from shrink.ir import edit
+from shrink.pass_api.rewrites import Declined, Rewrite
 from shrink.passes.early_pool import EarlyPool
-from shrink.planner.rewrites import Declined, Rewrite
-from shrink.runtime import internals
-from tests.lossy.support import applied, error, noise, reloaded, workload
+from tests.quality.support import applied, error, noise, reloaded, workload
 
 
 def smooth(*shape):
@@ -70,10 +70,10 @@ def test_every_rung_keeps_the_shapes_and_names_and_the_gentlest_keeps_the_functi
     model = MODELS[name]()
     x = smooth(4, *model.input_shape[1:])
     expected, before = model(x).numpy(), workload(model)
-    rungs = EarlyPool().propose(before).rungs
-    assert 2 <= len(rungs) <= 8
+    rewrites = EarlyPool().propose(before).rewrites
+    assert 2 <= len(rewrites) <= 8
     errors = []
-    for rewrite in rungs:
+    for rewrite in rewrites:
         small = applied(EarlyPool(), before, rewrite).model
         assert isinstance(small, keras.Sequential) == isinstance(model, keras.Sequential)
         assert small.layers[-1].name == model.layers[-1].name
@@ -155,20 +155,20 @@ def test_data_decides_the_place_and_the_kind_of_pooling(kind):
     model = keras.Sequential([keras.Input((8, 8, 2)), scale, pool, layers.Flatten()])
     x = noise(16, 8, 8, 2)
     before = workload(model, data=x)
-    first = EarlyPool().propose(before).rungs[0]
+    first = EarlyPool().propose(before).rewrites[0]
     assert f"{kind.lower()} pooling" in first.summary
     assert error(applied(EarlyPool(), before, first).model(x), model(x)) < 1e-6
 
 
 def test_a_giant_dense_layer_without_values_is_never_materialised():
-    with internals.deferred_weights():
+    with deferred.deferred_weights():
         model = keras.Sequential(
             [keras.Input((418, 418, 1)), layers.Conv2D(16, 3), layers.Flatten(), layers.Dense(4096)]
         )
         before = workload(model)
-        after = EarlyPool().apply(before, EarlyPool().propose(before).rungs[0], values=True)
+        after = EarlyPool().apply(before, EarlyPool().propose(before).rewrites[0], values=True)
     assert after.model.count_params() < model.count_params() / 3
-    assert not internals.has_value(model.layers[-1].kernel)
+    assert not deferred.has_value(model.layers[-1].kernel)
     assert edit.own_weights(after.model, model)
 
 

@@ -5,14 +5,14 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from shrink.graph import edit
-from shrink.graph.strip import strip
+from shrink.ir import edit
+from shrink.ir.strip import strip
 from shrink.options import Options
 from shrink.passes import float16
 from shrink.passes.float16 import Float16
 from shrink.pipeline.bench import Bench
 from shrink.planner.ladder import Planner
-from tests.lossy.support import applied, error, noise, reloaded, workload
+from tests.quality.support import applied, error, noise, reloaded, workload
 
 
 def halved(model):
@@ -102,7 +102,7 @@ def test_layers_that_overflow_on_the_data_stay_float32_and_the_report_says_so():
     model.add(layers.Dense(1))
     x = noise(16, 4) * 1e6
     before = workload(model, data=x)
-    rewrite = Float16().propose(before).rungs[0]
+    rewrite = Float16().propose(before).rewrites[0]
     after = applied(Float16(), before, rewrite)
     assert error(after.model(x), model(x)) < 0.01
     actual = Float16().describe(before, after, rewrite)
@@ -111,7 +111,7 @@ def test_layers_that_overflow_on_the_data_stay_float32_and_the_report_says_so():
 
 def test_bfloat16_is_not_offered_without_a_card_and_needs_no_loss_scaling():
     model = keras.Sequential([keras.Input((4,)), layers.Dense(4), layers.Dense(1)])
-    (rewrite,) = Float16().propose(workload(model)).rungs
+    (rewrite,) = Float16().propose(workload(model)).rewrites
     after = applied(Float16(), workload(model), Float16()._rewrite(rewrite.layers, "bfloat16"))
     assert after.model.layers[0].compute_dtype == "bfloat16" and not after.loss_scaling
 

@@ -4,10 +4,10 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from shrink.graph.strip import strip
+from shrink.internals import deferred
+from shrink.ir.strip import strip
 from shrink.passes.int8 import Int8
-from shrink.runtime import internals
-from tests.lossy.support import applied, error, noise, reloaded, workload
+from tests.quality.support import applied, error, noise, reloaded, workload
 
 KINDS = {
     "Dense in blocks": ((2, 1100), lambda: layers.Dense(1000, "tanh", bias_initializer="ones")),
@@ -56,7 +56,7 @@ def test_a_dense_layer_trains_what_is_before_it_under_xla():
 
 def test_each_row_of_a_table_has_its_own_scale_and_the_mask_is_kept():
     values = noise(200, 32) * np.logspace(-4, 2, 200, dtype="float32")[:, None]
-    with internals.deferred_weights():
+    with deferred.deferred_weights():
         given = keras.initializers.Constant(values)
         table = layers.Embedding(200, 32, given, mask_zero=True, trainable=False)
         model = keras.Sequential([keras.Input((2,)), table, layers.GlobalAveragePooling1D()])
@@ -67,12 +67,12 @@ def test_each_row_of_a_table_has_its_own_scale_and_the_mask_is_kept():
 
 @pytest.mark.parametrize("kind", ["Embedding", "Dense"])
 def test_the_float_weight_never_exists_whole(kind):
-    with internals.deferred_weights():
+    with deferred.deferred_weights():
         layer = layers.Embedding(4000, 2000) if kind == "Embedding" else layers.Dense(2000)
         layer.trainable = False
         model = keras.Sequential([keras.Input((4,) if kind == "Embedding" else (4000,)), layer])
     small = applied(Int8(), workload(model)).model
-    assert not internals.has_value(layer.weights[0])
+    assert not deferred.has_value(layer.weights[0])
     x = tf.ones((2, *model.input_shape[1:]))
     step = tf.function(lambda x: outputs_and_gradient(small, x) if kind == "Dense" else small(x))
     tf.config.experimental.reset_memory_stats("CPU:0")

@@ -3,7 +3,7 @@ from dataclasses import replace
 import keras
 import pytest
 
-from shrink.graph.workload import Workload
+from shrink.ir.workload import Workload
 from shrink.passes.lean_update import LeanUpdate
 
 
@@ -15,7 +15,7 @@ def workload(width=600):
 
 def test_it_names_the_large_layers_and_changes_only_its_flag():
     before = workload()
-    (rewrite,) = LeanUpdate().propose(before).rungs
+    (rewrite,) = LeanUpdate().propose(before).rewrites
     assert (rewrite.tier, rewrite.layers) == ("exact", ("wide",))
     assert LeanUpdate().apply(before, rewrite, values=True) == replace(before, lean_update=True)
 

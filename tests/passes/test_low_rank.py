@@ -5,15 +5,15 @@ import numpy as np
 import pytest
 from keras import layers
 
+from shrink.internals import deferred
+from shrink.pass_api.rewrites import Declined
 from shrink.passes.low_rank import LowRank
-from shrink.planner.rewrites import Declined
-from shrink.runtime import internals
-from tests.lossy.support import applied, error, noise, reloaded, workload
+from tests.quality.support import applied, error, noise, reloaded, workload
 
 
 def at_rank(before, rank):
-    rungs = LowRank().propose(before).rungs
-    rewrite = next(r for r in rungs if max(r.settings["ranks"].values()) <= rank)
+    rewrites = LowRank().propose(before).rewrites
+    rewrite = next(r for r in rewrites if max(r.settings["ranks"].values()) <= rank)
     return applied(LowRank(), before, rewrite), rewrite
 
 
@@ -50,19 +50,19 @@ def test_a_matrix_of_low_rank_is_carried_over_exactly(kind, tmp_path):
 
 
 def test_the_ladder_descends_in_small_steps():
-    with internals.deferred_weights():
+    with deferred.deferred_weights():
         model = keras.Sequential([keras.Input((4000,)), layers.Dense(2000), layers.Dense(4000)])
-    ranks = [r.settings["ranks"] for r in LowRank().propose(workload(model)).rungs]
+    ranks = [r.settings["ranks"] for r in LowRank().propose(workload(model)).rewrites]
     sizes = [min(rung.values()) for rung in ranks if min(rung.values()) > 50]
     assert all(0.965 < b / a < 1 for a, b in itertools.pairwise(sizes))
     assert sizes[0] * 6000 < 4000 * 2000
 
 
 def test_fresh_factors_have_the_scale_of_the_original_which_is_never_materialised():
-    with internals.deferred_weights():
+    with deferred.deferred_weights():
         model = keras.Sequential([keras.Input((173_056,)), layers.Dense(4096)])
     small = at_rank(workload(model), 16)[0].model
-    assert not internals.has_value(model.weights[0])
+    assert not deferred.has_value(model.weights[0])
     product = small.weights[0][:500] @ small.weights[1].value
     assert np.std(product) == pytest.approx(np.sqrt(2 / (173_056 + 4096)), rel=0.05)
 

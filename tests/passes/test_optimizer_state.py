@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import keras
 
-from shrink.graph.assemble import assemble
-from shrink.graph.workload import Workload
+from shrink.ir.assemble import assemble
+from shrink.ir.workload import Workload
 from shrink.passes.optimizer_state import OptimizerState
 from tests.helpers import address_of, random_batch, training_peak
 
@@ -16,7 +16,7 @@ def workload(width=100, optimizer="adam"):
 
 def test_it_names_the_layers_whose_moments_shrink_and_changes_only_its_flag():
     before = workload()
-    (rewrite,) = OptimizerState().propose(before).rungs
+    (rewrite,) = OptimizerState().propose(before).rewrites
     assert (rewrite.tier, rewrite.layers) == ("approximate", ("wide",))
     after = OptimizerState().apply(before, rewrite, values=True)
     assert after == replace(before, compact_optimizer=True)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from keras import layers, ops
 
 import shrink
-from shrink.runtime import internals
+from shrink.internals import keras_api
 from tests import pitfalls
 from tests.pitfalls import batch_for, passes_of, shrunk
 
@@ -258,7 +258,7 @@ def test_a_layer_that_declines_cudnn_still_does_after_saving(name, share, tmp_pa
     stack = [*pitfalls.hidden(6), layers.LSTM(32, use_cudnn=False), layers.Dense(1)]
     small = shrunk(pitfalls.chain(*stack), share, passes=name, allow="approximate", validate=False)
     small.save(tmp_path / "small.keras")
-    with internals.cudnn(True):
+    with keras_api.cudnn(True):
         loaded = shrink.load(tmp_path / "small.keras")
     (lstm,) = (layer for layer in loaded.layers if isinstance(layer, layers.LSTM))
     assert lstm.use_cudnn is False and lstm.supports_jit

@@ -2,10 +2,10 @@ import math
 
 import pytest
 
+from shrink.pass_api.rewrites import Alternatives, Rewrite
 from shrink.planner.candidates import Candidate
 from shrink.planner.ladder import Choice, Planner
 from shrink.planner.pieces import piece_sizes
-from shrink.planner.rewrites import Ladder, Rewrite
 from shrink.planner.search import Trial, search
 from shrink.runtime.plan import Schedule
 
@@ -20,7 +20,7 @@ class Numbers:
 
     def ladder(self, stack, name):
         tier, shares = SHARES[name]
-        return Ladder([Rewrite(name, tier, (), "", {"share": share}) for share in shares])
+        return Alternatives([Rewrite(name, tier, (), "", {"share": share}) for share in shares])
 
     def has_statistics(self):
         return False
@@ -69,8 +69,8 @@ def test_of_alternatives_that_save_alike_the_first_is_taken_until_it_is_refused(
         def ladder(self, stack, name):
             if name != "half":
                 return super().ladder(stack, name)
-            rungs = [Rewrite(name, "approximate", (), kind, {"share": 0.5}) for kind in kinds]
-            return Ladder(rungs, descending=False, fallbacks=True)
+            rewrites = [Rewrite(name, "approximate", (), kind, {"share": 0.5}) for kind in kinds]
+            return Alternatives(rewrites, descending=False, fallbacks=True)
 
     planner = Planner(Alternatives(), limit, "structural", 3)
     assert planner.choose().stack[-1].summary == "preferred"

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
+from shrink.pass_api.costs import Chain, NodeCost, Spans
 from shrink.planner import solver
-from shrink.planner.chain import Chain, Cost, Spans
 from shrink.planner.solver import Solver
 
 
@@ -18,7 +18,7 @@ def random_spans(count, seed, skips=0.3):
         skip = [rng.randrange(max(0, index - 6), index)] if index and rng.random() < skips else []
         inputs, seconds = (index, *skip), rng.uniform(0.1, 3)
         saved = rng.choice([inputs, (index + 1,), (*inputs, index + 1)])
-        nodes.append(Cost(inputs, (index + 1,), saved, rng.choice([0, 40]), 0, 0, seconds, 2))
+        nodes.append(NodeCost(inputs, (index + 1,), saved, rng.choice([0, 40]), 0, 0, seconds, 2))
     sizes = {slot: rng.uniform(5, 100) for slot in range(1, count + 1)}
     return Spans(Chain(nodes, sizes, frozenset(sizes), frozenset([count]), 1), [0] * count)
 
@@ -49,7 +49,9 @@ def test_the_front_is_within_five_percent_of_exhaustive_search(seed):
 
 
 def test_a_long_chain_is_nested_to_get_below_one_level_of_checkpoints():
-    nodes = [Cost((i,), (i + 1,), (i,), forward_seconds=1, backward_seconds=2) for i in range(36)]
+    nodes = [
+        NodeCost((i,), (i + 1,), (i,), forward_seconds=1, backward_seconds=2) for i in range(36)
+    ]
     sizes = dict.fromkeys(range(1, 37), 1.0)
     spans = Spans(Chain(nodes, sizes, frozenset(sizes), frozenset([36]), 1), [0] * 36)
     front = Solver(spans, range(36)).front(0, 36)
@@ -69,7 +71,7 @@ def test_ten_times_the_layers_takes_no_more_than_twenty_times_the_work(monkeypat
         spans, seen = random_spans(count, 0), []
         monkeypatch.setattr(spans, "_bytes", counting(spans._bytes, seen))
         with monkeypatch.context() as patch:
-            patch.setattr(solver, "Way", counting(solver.Way, seen))
+            patch.setattr(solver, "ParetoPoint", counting(solver.ParetoPoint, seen))
             Solver(spans, range(count)).front(0, count)
         return len(seen)
 

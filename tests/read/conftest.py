@@ -2,19 +2,19 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from shrink.read import legacy
+from shrink.read import convert
 from shrink.read.model import open_model
 
 
 @pytest.fixture
 def keras2_here(monkeypatch):
     """Run Keras 2's side of a verification in this process, which saves starting a worker."""
-    from shrink.read.keras2_worker import run_original
+    from shrink.read.legacy.keras2_worker import run_original
 
     def run(function, *args, environment, **kwargs):
         return run_original(*args, **kwargs)
 
-    monkeypatch.setattr(legacy, "run_in_worker", run)
+    monkeypatch.setattr(convert, "run_in_worker", run)
 
 
 @pytest.fixture

@@ -12,10 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shrink.errors import InputError, ShrinkError
-from shrink.read import legacy, limits
-from shrink.read.legacy_config import Origin
+from shrink.read import convert as legacy
+from shrink.read.files import limits
+from shrink.read.files.opened import Reading
+from shrink.read.legacy.config import Origin
 from shrink.read.model import open_model
-from shrink.read.opened import Reading
 
 
 def dense(library):

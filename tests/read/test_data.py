@@ -9,8 +9,8 @@ import tensorflow as tf
 from keras import layers
 
 from shrink.errors import InputError
-from shrink.read import data_sources
-from shrink.read.data import read_data
+from shrink.read.data import sources as data_sources
+from shrink.read.data.matching import read_data
 from shrink.read.shapes import input_shapes, with_input_shapes
 
 X = np.random.default_rng(0).random((6, 4, 4))

@@ -7,7 +7,7 @@ from tf_keras import layers
 from tf_keras.src.applications.convnext import LayerScale
 
 from shrink.errors import InputError
-from shrink.read import legacy_layers
+from shrink.read.legacy import layers as legacy_layers
 from shrink.read.model import open_model
 from tests.cudnn import emulated_cudnn
 

@@ -16,9 +16,9 @@ import tf_keras
 from keras import layers
 
 from shrink.errors import InputError
+from shrink.internals import deferred
 from shrink.read import keras3
 from shrink.read.model import open_model
-from shrink.runtime import internals
 
 REAL = Path(__file__).parents[3] / "shared" / "real-models"
 X = np.random.default_rng(0).normal(size=(2, 4)).astype("float32")
@@ -97,7 +97,7 @@ def test_without_values_no_weight_is_read(tmp_path, library, suffix):
     model = library.Sequential([library.Input((100,)), library.layers.Dense(100)])
     model.save(tmp_path / f"m{suffix}")
     opened = open_model(tmp_path / f"m{suffix}", values=False)
-    assert not internals.has_value(opened.model.weights[0])
+    assert not deferred.has_value(opened.model.weights[0])
 
 
 def test_subclassed_models_lookups_and_unzipped_folders_open(tmp_path):
@@ -157,7 +157,7 @@ def test_a_keras_2_archive_from_windows_opens(tmp_path, top):
 def test_a_builder_allocates_nothing_and_its_classes_travel_by_value(tmp_path, capsys):
     (tmp_path / "my net.py").write_text(GAIN.format(library="keras"))
     opened = open_model(tmp_path / "my net.py")
-    assert not internals.has_value(opened.model.weights[0])
+    assert not deferred.has_value(opened.model.weights[0])
     assert type(opened.model.layers[-1]) is opened.custom_objects["Gain"]
     assert b"initializer" in cloudpickle.dumps(opened.custom_objects["Gain"])
     assert capsys.readouterr().out == ""

@@ -4,9 +4,9 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from shrink.runtime.chunk import chunk_kind
-from shrink.runtime.graph import Graph
+from shrink.runtime.analysis.graph import Graph
 from shrink.runtime.plan import Block
+from shrink.runtime.scheduling.chunk import chunk_kind
 from tests.cudnn import emulated_cudnn
 from tests.helpers import assert_same_step, random_batch, scheduled, take_step
 

@@ -4,8 +4,8 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from shrink.runtime import convolution
 from shrink.runtime.plan import Block
+from shrink.runtime.scheduling import convolution
 from tests.helpers import assert_same_step, peak_of, random_batch, scheduled
 
 KINDS = {1: layers.Conv1D, 2: layers.Conv2D, 3: layers.Conv3D}

@@ -6,7 +6,7 @@ import scipy.sparse
 import tensorflow as tf
 from keras import layers
 
-from shrink.runtime.feeding import HostFed
+from shrink.runtime.feeding.host_fed import HostFed
 from tests.helpers import peak_of
 
 RANDOM = np.random.default_rng(0)

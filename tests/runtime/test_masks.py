@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
-from shrink.runtime.graph import Graph
+from shrink.runtime.analysis.graph import Graph
 from shrink.runtime.model import plan_of, with_plan
 from shrink.runtime.plan import Block, Plan, Schedule
 from tests.helpers import assert_same_step, scheduled

@@ -5,8 +5,8 @@ import tensorflow as tf
 from keras import layers, optimizers
 
 from shrink.runtime.optimizers import CompactAdam, compact, uncompact, why_not_compact
-from shrink.runtime.update_blocks import Rows
-from shrink.runtime.updates import apply_in_blocks
+from shrink.runtime.scheduling.lean_update import apply_in_blocks
+from shrink.runtime.updates.blocks import RowBlock
 
 
 def descend(optimizer, shape, steps, jit_compile=False, apply=None):
@@ -55,7 +55,7 @@ def test_a_second_moment_follows_changes_far_smaller_than_one_code():
     variable = keras.Variable(np.zeros((16, 256), "float32"))
     optimizer = CompactAdam()
     optimizer.build([variable])
-    whole = Rows(0, 16, is_whole=True)
+    whole = RowBlock(0, 16, is_whole=True)
     start, gradient = np.full((2, 16, 256), 0.01, "float32")
     start[:, 0] = gradient[:, 0] = 1  # holds the group's scale still
     gradient[:, 1::2] = 0.2

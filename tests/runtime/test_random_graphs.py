@@ -7,9 +7,9 @@ import keras
 import pytest
 from keras import layers
 
-from shrink.runtime.executor import Executor
-from shrink.runtime.graph import Graph
+from shrink.runtime.analysis.graph import Graph
 from shrink.runtime.plan import Block, Plan
+from shrink.runtime.scheduling.executor import Executor
 from tests.helpers import assert_same_step, random_batch, scheduled
 
 SEEDS = range(int(os.environ.get("SHRINK_TEST_GRAPHS", "12")))

@@ -4,10 +4,10 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
-from shrink.runtime.graph import Graph
-from shrink.runtime.grid import Piece, blank, fold
+from shrink.runtime.analysis.graph import Graph
 from shrink.runtime.plan import Block
-from shrink.runtime.windows import Extent, divide
+from shrink.runtime.tiling.grid import Piece, fold, zeros_after
+from shrink.runtime.tiling.windows import Extent, divide
 from tests.helpers import assert_same_step, peak_of, random_batch, scheduled, take_step
 
 
@@ -90,7 +90,7 @@ def test_a_piece_is_added_in_place():
     def step(number, total):
         return Piece(divisions, number).add(total, part, {0: Extent(2000)})
 
-    run = tf.function(lambda: fold(100, step, blank(part, {0: 2000})), autograph=False)
+    run = tf.function(lambda: fold(100, step, zeros_after(part, {0: 2000})), autograph=False)
     assert run().numpy().sum() == np.prod(whole)
     assert peak_of(run) < 1.9 * 4 * np.prod(whole)
 
@@ -110,5 +110,5 @@ def test_pooling_one_row_at_a_time_breaks_ties_as_keras_does(height, size, strid
 @pytest.mark.parametrize("dtype", [tf.float32, tf.bool])
 @pytest.mark.parametrize("awaited", [np.full((2, 3), np.nan, "float32"), np.ones((0, 2)), True])
 def test_zeros_under_xla_take_nothing_from_what_they_wait_for(awaited, dtype):
-    zeros = tf.function(lambda x: blank(tf.ones((4, 2), dtype), after=[x]), jit_compile=True)
+    zeros = tf.function(lambda x: zeros_after(tf.ones((4, 2), dtype), after=[x]), jit_compile=True)
     np.testing.assert_array_equal(zeros(tf.constant(awaited)), np.zeros((4, 2)))

@@ -4,9 +4,9 @@ import pytest
 import tensorflow as tf
 from keras import layers, ops
 
-from shrink.runtime.accumulate import over_rows
 from shrink.runtime.outgrown import ShrinkWarning
 from shrink.runtime.plan import Block
+from shrink.runtime.scheduling.accumulate import over_rows
 from tests.helpers import assert_same_step, random_batch, scheduled, take_step
 
 

@@ -3,9 +3,9 @@ import pytest
 import tensorflow as tf
 from keras import layers, ops
 
-from shrink.runtime.graph import Graph
-from shrink.runtime.tracing import Trace, prove
-from shrink.runtime.traits import traits_of
+from shrink.runtime.analysis.graph import Graph
+from shrink.runtime.analysis.tracing import Trace, prove
+from shrink.runtime.analysis.traits import traits_of
 from tests.differential import custom
 
 FUNCTIONS = {

@@ -4,7 +4,12 @@ import pytest
 import tensorflow as tf
 from keras import optimizers
 
-from shrink.runtime.updates import OuterProduct, apply_in_blocks, is_large, why_not_in_blocks
+from shrink.runtime.scheduling.lean_update import (
+    OuterProduct,
+    apply_in_blocks,
+    is_large,
+    why_not_in_blocks,
+)
 
 ROWS, COLUMNS = 701, 400  # four blocks and a shorter one
 

@@ -9,9 +9,9 @@ from keras import layers
 
 import shrink
 from shrink.pipeline import bench
-from shrink.runtime import executor
+from shrink.runtime.scheduling import executor
 from shrink.validate import checks
-from shrink.validate.parcel import CannotTravel
+from shrink.validate.serialize import NotSerializable
 
 OPTIONS = {"batch_size": 32, "device": "cpu", "reserve": 0}
 
@@ -28,9 +28,9 @@ def in_this_process(monkeypatch):
     """So that a planted fault reaches the checks."""
 
     def refuse(*arguments):
-        raise CannotTravel("a test keeps it here")
+        raise NotSerializable("a test keeps it here")
 
-    monkeypatch.setattr(checks, "Parcel", refuse)
+    monkeypatch.setattr(checks, "SerializedWorkload", refuse)
 
 
 def test_a_plan_that_runs_out_of_memory_is_replaced(monkeypatch):

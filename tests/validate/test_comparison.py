@@ -9,9 +9,12 @@ import tensorflow as tf
 from keras import layers, ops
 
 import shrink
-from shrink.graph import assemble
-from shrink.pipeline import intake
-from shrink.runtime import executor, internals, objective, snapshot, step
+from shrink.internals import tf_api
+from shrink.ir import assemble
+from shrink.read import frontend
+from shrink.runtime import snapshot
+from shrink.runtime.analysis import objective
+from shrink.runtime.scheduling import executor, step
 from shrink.validate.compare import compare
 from tests import pitfalls
 from tests.differential import custom
@@ -31,7 +34,7 @@ def loss_outside_the_snapshot(patch):
 
 
 def forward_pass_only(patch):
-    patch.setattr(internals, "has_custom_gradient", lambda op: False)
+    patch.setattr(tf_api, "has_custom_gradient", lambda op: False)
 
 
 def writes_carry_gradients(patch):
@@ -51,8 +54,8 @@ def every_row_has_its_slices(patch):
 
 
 def default_loss_scale(patch):
-    honest = intake._optimizer
-    patch.setattr(intake, "_optimizer", lambda *given: (honest(*given)[0], None, True))
+    honest = frontend._optimizer
+    patch.setattr(frontend, "_optimizer", lambda *given: (honest(*given)[0], None, True))
 
 
 def stock_predict_step(patch):

@@ -1,0 +1,1 @@
+"""The time and scratch memory of single operations."""

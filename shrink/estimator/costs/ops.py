@@ -1,0 +1,79 @@
+"""The time and the scratch memory of single operations."""
+
+import math
+from typing import Any
+
+from shrink.estimator.costs.scratch import Scratch, scratch_by_rows, scratch_bytes
+from shrink.estimator.profiles import Profile
+from shrink.estimator.program import kinds
+from shrink.estimator.program.geometry import convolution_parts, einsum_labels
+from shrink.estimator.program.nodes import Op
+from shrink.estimator.program.reader import read_op
+
+__all__ = ["Scratch", "node_flops", "node_seconds", "op_scratch", "op_seconds", "roofline"]
+
+_FREE = kinds.VIEWS | kinds.SHAPE_QUERIES | {"Const", "Folded", "Fill", "NoOp", "ReadVariableOp"}
+# Under XLA, about this many pointwise operations share one pass over memory.
+_FUSED_OPS = 4
+
+
+def op_seconds(op: Any, profile: Profile) -> float:
+    """A roofline estimate for a tf.Operation, with all that it loops over or calls."""
+    return sum(node_seconds(node, profile) for node in read_op(op))
+
+
+def op_scratch(op: Any, profile: Profile) -> Scratch:
+    """What a tf.Operation takes while it runs, beyond its inputs and results."""
+    nodes = read_op(op)
+    nodes += [inner for node in nodes for body in node.bodies for inner in body.walk()]
+    hungriest = max(nodes, key=lambda node: scratch_bytes(node, profile), default=None)
+    return scratch_by_rows(hungriest, profile) if hungriest else Scratch(0, 0)
+
+
+def node_seconds(node: Op, profile: Profile) -> float:
+    if node.bodies:
+        once = max(sum(node_seconds(n, profile) for n in body.nodes) for body in node.bodies)
+        return node.trips * (once + profile.iteration_overhead_seconds)
+    if node.type in _FREE:
+        return 0.0
+    seconds = roofline(node_flops(node), _traffic(node), profile)
+    fuses = node.type in kinds.POINTWISE or node.type in kinds.MOVES
+    return seconds / _FUSED_OPS if profile.xla and fuses else seconds
+
+
+def roofline(flops: float, traffic: float, profile: Profile) -> float:
+    busy = flops / profile.flops_per_second + traffic / profile.bytes_per_second
+    return busy + profile.op_overhead_seconds
+
+
+def _traffic(node: Op) -> int:
+    written = sum(value.bytes for value in node.outputs)
+    if node.type in kinds.SLICES:
+        return 2 * written
+    if node.type in kinds.UPDATES or kinds.is_sparse_access(node.type):
+        return 2 * sum(value.bytes for value in node.inputs[1:])
+    return written + sum(value.bytes for value in node.inputs)
+
+
+def node_flops(node: Op) -> float:
+    if node.type in kinds.CONVOLUTIONS:
+        _, kernel, output = convolution_parts(node)
+        taps = kernel.shape[:-2] if node.type.startswith("Depthwise") else kernel.shape[:-1]
+        return 2.0 * output.size * math.prod(taps)
+    if node.type in kinds.MATMULS and len(node.inputs) == 2:
+        return 2.0 * node.outputs[0].size * _contracted(node)
+    if node.type.startswith("CudnnRNN") and len(node.inputs) > 3:
+        passes = 2 if "Backprop" in node.type else 1
+        return 2.0 * passes * math.prod(node.inputs[0].shape[:2]) * node.inputs[3].size
+    if node.type in kinds.COSTLY_POINTWISE or "Softmax" in node.type or node.type in kinds.RANDOM:
+        return 20.0 * max(value.size for value in node.outputs)
+    return 0.0
+
+
+def _contracted(node: Op) -> int:
+    left = node.inputs[0].shape
+    if node.type != "Einsum":
+        flipped = node.attribute("transpose_a" if node.type == "MatMul" else "adj_x")
+        return left[-2 if flipped else -1] if len(left) > 1 else 1
+    labels, _, result = einsum_labels(node)
+    return math.prod(size for label, size in zip(labels, left, strict=False) if label not in result)

@@ -1,0 +1,1 @@
+"""A traced function as plain operations and values."""

@@ -1,0 +1,1 @@
+"""Simulates TensorFlow's own executor."""

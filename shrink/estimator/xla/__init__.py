@@ -1,0 +1,1 @@
+"""Simulates XLA's GPU compiler."""

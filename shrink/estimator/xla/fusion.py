@@ -1,0 +1,118 @@
+"""Merge kernels as XLA's GPU compiler does.
+
+A producer moves into all of its readers or into none, the move that saves the most memory traffic
+first. What is merged is never stored, and is computed again by each reader.
+"""
+
+import heapq
+import itertools
+
+from shrink.estimator.program.nodes import Value
+from shrink.estimator.xla.kernels import MOST_OPERANDS, Computation, Kernel, Kind, Readers
+from shrink.estimator.xla.multi_output import fuse_outputs
+
+_LAUNCH_BYTES = 2_000_000  # what a card moves in the microsecond that XLA allows for a launch
+# How much faster XLA takes it to read a value again, by the cache that it fits. These are a T4's.
+_CACHE_SPEEDUPS = ((80 * 2**10, 20.0), (4 * 2**20, 2.5))
+_FUSIBLE = (Kind.LOOP, Kind.ROOT, Kind.REDUCTION)
+
+
+def fuse(computation: Computation) -> None:
+    for kernel in computation.kernels:
+        for body in kernel.bodies:
+            fuse(body)
+    readers = computation.readers()
+    _fuse_producers(computation, readers)
+    fuse_outputs(computation, readers)
+
+
+def _fuse_producers(computation: Computation, readers: Readers) -> None:
+    stored = set(computation.results)
+    movable = {
+        kernel.outputs[0]: kernel
+        for kernel in computation.kernels
+        if kernel.kind is Kind.LOOP and kernel.outputs[0] not in stored
+    }
+    position = {kernel: index for index, kernel in enumerate(computation.kernels)}
+    queue: list[tuple[int, int, int, Kernel]] = []
+    latest: dict[Kernel, int] = {}
+    stamps = itertools.count()
+
+    def rate(kernel: Kernel) -> None:
+        latest[kernel] = next(stamps)
+        if (saving := _saving(kernel, readers[kernel.outputs[0]])) > 0:
+            heapq.heappush(queue, (-saving, -position[kernel], latest[kernel], kernel))
+
+    for kernel in movable.values():
+        rate(kernel)
+    gone = set()
+    while queue:
+        *_, stamp, producer = heapq.heappop(queue)
+        if latest[producer] != stamp:
+            continue
+        gone.add(producer)
+        del movable[producer.outputs[0]]
+        affected: dict[Value, None] = {}
+        for reader in readers.pop(producer.outputs[0]):
+            _merge(producer, reader)
+            affected.update(dict.fromkeys(itertools.chain(reader.reads, reader.outputs)))
+            for value in producer.reads:
+                readers[value][reader] = None
+        for value in producer.reads:
+            del readers[value][producer]
+        for value in affected:
+            if value in movable:
+                rate(movable[value])
+    computation.kernels = [kernel for kernel in computation.kernels if kernel not in gone]
+
+
+def _saving(producer: Kernel, readers: dict[Kernel, None]) -> int:
+    """The bytes of traffic that go away if every reader computes the producer's result itself."""
+    result = producer.outputs[0]
+    if producer.costly and len(readers) > 1:
+        return 0
+    saving = _LAUNCH_BYTES + result.bytes + sum(itertools.starmap(_traffic, producer.reads.items()))
+    for reader in readers:
+        reads = reader.reads
+        if reader.kind not in _FUSIBLE or result in reader.updates:
+            return 0
+        if len(reads) + len(producer.reads) > MOST_OPERANDS:
+            return 0
+        saving += _traffic(result, reads[result])
+        for value, count in _merged_reads(producer, reader).items():
+            saving -= _traffic(value, count) - _traffic(value, reads.get(value, 0))
+    return saving
+
+
+def _traffic(value: Value, count: int) -> int:
+    """The cost of reading `count` bytes of a value. A broadcast reads more than there are."""
+    if count <= value.bytes:
+        return count
+    speedup = next((speedup for size, speedup in _CACHE_SPEEDUPS if value.bytes < size), 1.0)
+    return value.bytes + int((count - value.bytes) / speedup)
+
+
+def _merged_reads(producer: Kernel, reader: Kernel) -> dict[Value, int]:
+    """What the reader would read of each of the producer's inputs."""
+    result = producer.outputs[0]
+    share = reader.reads[result] / (result.bytes or 1)
+    merged = {}
+    for value, count in producer.reads.items():
+        counts = reader.reads.get(value, 0), int(share * count)
+        merged[value] = max(*counts, min(value.bytes, sum(counts)))
+    return merged
+
+
+def _merge(producer: Kernel, reader: Kernel) -> None:
+    result = producer.outputs[0]
+    merged = _merged_reads(producer, reader)
+    del reader.reads[result]
+    passes_through = result in reader.aligned
+    for value in merged:
+        if not (passes_through and value in producer.aligned):
+            reader.aligned.discard(value)
+        elif value not in reader.reads:
+            reader.aligned.add(value)
+    reader.reads |= merged
+    reader.flops += producer.flops
+    reader.costly |= producer.costly

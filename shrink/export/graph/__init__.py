@@ -1,0 +1,1 @@
+"""Makes and edits ONNX graphs."""

@@ -1,0 +1,1 @@
+"""From Keras layers to a TensorFlow graph that converts well."""

@@ -1,1 +1,0 @@
-"""The model and workload as the passes see them."""

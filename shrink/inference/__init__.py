@@ -1,0 +1,1 @@
+"""Plans for an inference budget, which an ONNX file meets."""

@@ -1,0 +1,1 @@
+"""Every private TensorFlow and Keras API that shrink uses. Each has a test."""

@@ -1,1 +1,0 @@
-"""What the passes that change a model's arithmetic or architecture share."""

@@ -1,0 +1,1 @@
+"""The quality gate, for training and export alike."""

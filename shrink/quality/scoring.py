@@ -1,0 +1,173 @@
+"""Score predictions with a model's own metric, or else its loss, a few rows at a time."""
+
+import math
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from shrink.errors import InputError
+from shrink.internals import keras_api
+from shrink.ir import probe
+from shrink.ir.data import Data
+
+# Takes one array for each of the model's inputs, and returns one for each output.
+Predict = Callable[[list[np.ndarray]], Sequence[Any]]
+
+_LOWER = re.compile(r"loss|error|entropy|diverg|hinge|poisson|false_|perplex|(^|_)r?m[sa][elp]e?$")
+_HIGHER = re.compile(r"(^|_)(acc|auc|precision|recall|f1|fbeta|io_?u|psnr|ssim|r2|cosine|true_)")
+
+
+@dataclass(frozen=True)
+class Score:
+    metric: str
+    value: float
+    higher_is_better: bool
+
+    def loss_from(self, before: "Score") -> float:
+        """How much worse this is than `before`, as a fraction of it. Negative where better."""
+        if self.value == before.value:
+            return 0.0
+        worse = before.value - self.value if self.higher_is_better else self.value - before.value
+        relative = worse / max(abs(before.value), 1e-12)
+        return math.inf if math.isnan(relative) else relative
+
+
+class Scorer:
+    """Scores anything that predicts as `model` does: a rewrite of it, or an ONNX file.
+
+    The metric is the first in `compile_arguments` whose direction can be told. A model with several
+    outputs is scored by its loss, which weighs them all. Penalties on weights never count.
+    """
+
+    def __init__(
+        self, model: keras.Model, compile_arguments: dict[str, Any], data: Data, rows: int = 32
+    ) -> None:
+        if data.y is None:
+            raise InputError("Quality cannot be scored on data without targets. Give y as well.")
+        self.model, self.data, self.rows = model, data, rows
+        names = ("loss", "loss_weights", "metrics", "weighted_metrics")
+        self._referee = keras.Model()
+        self._referee.output_names = getattr(keras_api.functional(model), "output_names", None)
+        self._referee.compile(
+            optimizer=None, **{name: compile_arguments.get(name) for name in names}
+        )
+        self._choice: tuple[str, bool] | None = None
+
+    def score(self, predict: Predict) -> Score:
+        """The first call settles the metric, so give it the original."""
+        return self._score(lambda x, rows: predict(x))
+
+    def score_predictions(self, predictions: Sequence[np.ndarray]) -> Score:
+        """`predictions` has one array for each output, over all the rows."""
+        return self._score(lambda x, rows: [array[rows] for array in predictions])
+
+    def loss(self, predict: Predict) -> float:
+        return self._results(lambda x, rows: predict(x))["loss"]
+
+    def _score(self, predict: Callable[[Any, slice], Sequence[Any]]) -> Score:
+        results = self._results(predict)
+        self._choice = self._choice or self._choose(results, predict)
+        name, higher = self._choice
+        return Score(name, results[name], higher)
+
+    def _choose(self, results: dict[str, float], predict: Any) -> tuple[str, bool]:
+        x, y = self.data.take(slice(0, 1))
+        outputs = predict(x, slice(0, 1))
+        if y is None or len(outputs) > 1:
+            return "loss", False
+        for name in (name for name in results if name != "loss"):
+            if _LOWER.search(name.lower()) or _HIGHER.search(name.lower()):
+                return name, not _LOWER.search(name.lower())
+            if tuple(outputs[0].shape) == y[0].shape:
+                # A metric of the user's own shows its direction on perfect predictions.
+                ideal = self._results(lambda x, rows: self.data.take(rows)[1] or ())[name]
+                if ideal > results[name] or ideal < results[name]:
+                    return name, ideal > results[name]
+        return "loss", False
+
+    def _results(self, predict: Callable[[Any, slice], Sequence[Any]]) -> dict[str, float]:
+        referee, total = self._referee, 0.0
+        referee.reset_metrics()
+        for rows in pieces(self.data.rows, self.rows):
+            x, y = self.data.take(rows)
+            made = [_as_tensor(output) for output in predict(x, rows)]
+            given = as_outputs(self.model, [_as_tensor(target) for target in y or ()])
+            batch = (
+                None,
+                given,
+                as_outputs(self.model, made),
+                weights(self.model, self.data, rows),
+            )
+            total += float(referee.compute_loss(*batch)) * len(x[0])
+            results = referee.compute_metrics(*batch)
+        values = {name: float(np.mean(value)) for name, value in results.items()}
+        referee.reset_metrics()  # the metric objects may be the user's
+        return {**values, "loss": total / self.data.rows}
+
+
+def predictor(model: keras.Model) -> Predict:
+    """Run `model` for a Scorer."""
+    masking = any(
+        getattr(layer, "mask_zero", False) or isinstance(layer, keras.layers.Masking)
+        for layer in keras_api.all_layers(model)
+    )
+
+    def predict(x: list[np.ndarray]) -> Sequence[Any]:
+        inputs = as_inputs(model, x)
+        # Only a direct call leaves the masks on the outputs, where the loss and metrics find them.
+        made = model(inputs, training=False) if masking else model.predict_on_batch(inputs)
+        return list(keras.tree.flatten(made))
+
+    def predict_stateful(x: list[np.ndarray]) -> Sequence[Any]:
+        """Fill the batch, and leave the state as it was."""
+        states = [
+            state
+            for layer in keras_api.all_layers(model)
+            for state in keras.tree.flatten(getattr(layer, "states", None))
+            if isinstance(state, keras.Variable)
+        ]
+        values, rows = [state.numpy() for state in states], len(x[0])
+        made = predict([array[np.arange(fixed or rows) % rows] for array in x])
+        for state, value in zip(states, values, strict=True):
+            state.assign(value)
+        return [output[:rows] for output in made]
+
+    fixed = probe.fixed_rows(model)
+    return predict_stateful if fixed else predict
+
+
+def pieces(rows: int, size: int) -> Iterator[slice]:
+    return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
+
+
+def as_inputs(model: keras.Model, arrays: Sequence[Any]) -> Any:
+    return _pack(getattr(keras_api.functional(model), "input", None), arrays)
+
+
+def as_outputs(model: keras.Model, arrays: Sequence[Any]) -> Any:
+    return _pack(getattr(keras_api.functional(model), "output", None), arrays)
+
+
+def weights(model: keras.Model, data: Data, rows: Any) -> Any:
+    """The sample weights of some rows, as `fit` takes them."""
+    if not isinstance(data.sample_weight, list):
+        return None if data.sample_weight is None else data.sample_weight[rows]
+    parts = [np.ones(data.rows, np.float32) if w is None else w for w in data.sample_weight]
+    return as_outputs(model, [part[rows] for part in parts])
+
+
+def _pack(structure: Any, arrays: Sequence[Any]) -> Any:
+    if structure is None or (isinstance(structure, list | tuple) and len(arrays) == 1):
+        return arrays[0] if len(arrays) == 1 else list(arrays)
+    return keras.tree.pack_sequence_as(structure, list(arrays))
+
+
+def _as_tensor(value: Any) -> Any:
+    if tf.is_tensor(value):
+        return value
+    return tf.constant(value, "float32" if value.dtype == np.float64 else None)

@@ -1,0 +1,1 @@
+"""Opens data, and matches it to a model."""

@@ -1,0 +1,1 @@
+"""What all readers share: formats, containers, limits and stored code."""

@@ -1,0 +1,1 @@
+"""Keras 1, Keras 2 and .h5 files."""

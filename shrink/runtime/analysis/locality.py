@@ -1,0 +1,176 @@
+"""Which nodes are spatially local, and how far each reaches. Channels come last."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import keras
+import tensorflow as tf
+from keras import layers
+
+from shrink.runtime.analysis.graph import Graph, Node
+from shrink.runtime.analysis.stock import CONVOLUTIONS, classes, has_stock_activations
+from shrink.runtime.analysis.tracing import Trace, UntraceableError
+from shrink.runtime.analysis.traits import traits_of
+from shrink.runtime.layers import Int8Conv, Int8ConvTranspose, Int8Dense
+from shrink.runtime.tiling.windows import Link, ReceptiveField
+
+_POINTWISE = [layers.Activation, layers.ReLU, layers.LeakyReLU, layers.ELU, layers.Identity]
+_POINTWISE += [layers.Dense, layers.Add, layers.Subtract, layers.Multiply, layers.Average]
+_OVER_CHANNELS = (layers.BatchNormalization, layers.LayerNormalization, layers.Concatenate)
+_PLUMBING = ("Placeholder", "Identity", "Const")
+# Only the name of a convolution's class matters here, and not its rank.
+_STANDS_FOR: dict[type, type] = {
+    Int8Dense: layers.Dense,
+    Int8Conv: layers.Conv2D,
+    Int8ConvTranspose: layers.Conv2DTranspose,
+}
+
+
+@dataclass(frozen=True)
+class Local:
+    reaches: tuple[ReceptiveField, ...]  # one for each spatial axis
+    # A global pooling ends a stretch. Dropout must draw the same mask wherever windows overlap.
+    role: Literal["plain", "dropout", "global-average", "global-max"] = "plain"
+
+
+def is_spatial(tensor: Any) -> bool:
+    """False for what is broadcast over the positions, such as a gate for each channel."""
+    return len(tensor.shape) > 2 and any(size != 1 for size in tensor.shape[1:-1])
+
+
+def locality(node: Node, graph: Graph) -> Local | None:
+    """How `node` may run in windows, or None if it may not."""
+    inputs = [
+        graph.tensors[value_id] for value_id in node.inputs if is_spatial(graph.tensors[value_id])
+    ]
+    if len({tuple(tensor.shape[1:-1]) for tensor in inputs}) != 1 or len(node.outputs) != 1:
+        return None
+    layer, rank = node.operation, len(inputs[0].shape) - 2
+    if getattr(layer, "data_format", "channels_last") != "channels_last":
+        return None
+    if getattr(layer, "activity_regularizer", None) is not None:
+        return None
+    kind = _STANDS_FOR.get(type(layer), type(layer))
+    if has_stock_activations(layer) and "call" not in vars(layer):
+        found = _stock_locality(kind, layer, rank)
+        if found is not None:
+            spatial = is_spatial(graph.tensors[node.outputs[0]])
+            return found if spatial or found.role.startswith("global") else None
+    if _is_pointwise(node, graph, inputs[0]):
+        return Local((ReceptiveField(),) * rank)
+    return _pixel_shuffle(node, graph)
+
+
+def links_along(
+    axis: int, nodes: Sequence[Node], locals_: Sequence[Local], graph: Graph
+) -> list[Link]:
+    """The stretch on one spatial axis, counted from 0. A global pooling's output is its input."""
+    return [
+        Link(
+            tuple(value_id for value_id in node.inputs if is_spatial(graph.tensors[value_id])),
+            node.outputs[0],
+            local.reaches[axis],
+        )
+        for node, local in zip(nodes, locals_, strict=True)
+    ]
+
+
+def _stock_locality(kind: type, layer: Any, rank: int) -> Local | None:
+    name, pointwise = kind.__name__, (ReceptiveField(),) * rank
+    if kind in _POINTWISE:
+        return Local(pointwise)
+    if kind in _OVER_CHANNELS:
+        axes = layer.axis if isinstance(layer.axis, list | tuple) else [layer.axis]
+        return Local(pointwise) if list(axes) in ([-1], [rank + 1]) else None
+    if kind in classes("Dropout SpatialDropout#") and len(layer.noise_shape or ()) in (0, rank + 2):
+        return Local(pointwise, "dropout")
+    if kind in classes("GlobalAveragePooling# GlobalMaxPooling#"):
+        return Local(pointwise, "global-max" if "Max" in name else "global-average")
+    reaches = None
+    if kind in CONVOLUTIONS:
+        dilated = zip(layer.kernel_size, layer.dilation_rate, strict=True)
+        spans = [(size - 1) * rate + 1 for size, rate in dilated]
+        if "Transpose" not in name:
+            reaches = _each(_sliding, spans, layer.strides, layer.padding)
+        elif layer.output_padding is None:
+            reaches = _each(_transposed, spans, layer.strides, layer.padding)
+    elif kind in classes("MaxPooling# AveragePooling#"):
+        reaches = _each(_sliding, layer.pool_size, layer.strides, layer.padding)
+    elif kind in classes("UpSampling#"):
+        blur = {"nearest": 0, "bilinear": 1}.get(getattr(layer, "interpolation", "nearest"))
+        sizes = [layer.size] if rank == 1 else layer.size
+        if blur is not None:
+            reaches = [
+                ReceptiveField(up=size, lead=blur * size, trail=blur * size) for size in sizes
+            ]
+    elif kind in classes("ZeroPadding# Cropping#"):
+        sign, edges = (1, layer.padding) if "Zero" in name else (-1, layer.cropping)
+        reaches = [
+            ReceptiveField(grow=sign * (lead + trail), lead=sign * lead, trail=sign * trail)
+            for lead, trail in ([edges] if rank == 1 else edges)
+        ]
+    return Local(tuple(reaches)) if reaches else None
+
+
+def _each(
+    reach: Any, spans: Sequence[int], strides: Sequence[int], padding: str
+) -> list[ReceptiveField]:
+    return [reach(span, stride, padding) for span, stride in zip(spans, strides, strict=True)]
+
+
+def _sliding(span: int, stride: int, padding: str) -> ReceptiveField:
+    if padding == "valid":
+        return ReceptiveField(down=stride, grow=stride - span)
+    lead, trail = (span - 1, 0) if padding == "causal" else ((span - 1) // 2, span // 2)
+    return ReceptiveField(down=stride, grow=stride - 1, lead=lead, trail=trail)
+
+
+def _transposed(span: int, stride: int, padding: str) -> ReceptiveField:
+    overlap = max(span - stride, 0)
+    if padding == "valid":
+        return ReceptiveField(up=stride, grow=overlap, lead=overlap, trail=overlap)
+    return ReceptiveField(up=stride, lead=overlap - overlap // 2, trail=overlap // 2)
+
+
+def _is_pointwise(node: Node, graph: Graph, source: Any) -> bool:
+    if tuple(graph.tensors[node.outputs[0]].shape[:-1]) != tuple(source.shape[:-1]):
+        return False
+    found = (
+        traits_of(node, graph, training, axis, length=source.shape[axis])
+        for training in ((True, False) if isinstance(node.operation, keras.Layer) else (True,))
+        for axis in range(1, len(source.shape) - 1)
+    )
+    return all(
+        traits.independent and not (traits.random or traits.penalty or traits.gathers)
+        for traits in found
+    )
+
+
+def _pixel_shuffle(node: Node, graph: Graph) -> Local | None:
+    """Recognised by its one operation, however a model spells it."""
+    tensors = [graph.tensors[value_id] for value_id in (*node.inputs, *node.outputs)]
+    if [len(tensor.shape) for tensor in tensors] != [4, 4] or node.variables:
+        return None
+
+    def run(image: tf.Tensor) -> list[tf.Tensor]:
+        values = {node.inputs[0]: image}
+        node.run(values, training=True)
+        return [values[node.outputs[0]]]
+
+    spec = tf.TensorSpec(tensors[0].shape, tensors[0].dtype)
+    try:
+        with tf.init_scope():
+            traced = Trace(run, spec)
+    except UntraceableError:  # a layer that only takes its real shapes proves nothing
+        return None
+    steps = [op for op in traced.graph.get_operations() if op.type not in _PLUMBING]
+    if [op.type for op in steps] not in (["DepthToSpace"], ["SpaceToDepth"]):
+        return None
+    if steps[0].get_attr("data_format") != b"NHWC":
+        return None
+    size = steps[0].get_attr("block_size")
+    return Local(
+        (ReceptiveField(up=size) if steps[0].type == "DepthToSpace" else ReceptiveField(down=size),)
+        * 2
+    )

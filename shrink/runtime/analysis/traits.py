@@ -1,0 +1,247 @@
+"""What may safely be done with a node: run it twice, or on a part of an axis."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras import layers
+
+from shrink.internals import keras_api
+from shrink.runtime.analysis.graph import Graph, Node
+from shrink.runtime.analysis.stock import is_per_row, is_stock
+from shrink.runtime.analysis.tracing import FREE_SIZE, LENGTHS, Trace, UntraceableError, prove
+from shrink.runtime.snapshot import Bundle, is_seed
+
+
+@dataclass(frozen=True)
+class Effects:
+    """What a node reads and writes. Each reason is empty where there is none."""
+
+    variables: tuple[keras.Variable, ...]  # its own, and any others that it uses
+    # Why a second run from the same snapshot could give another result, or lose a gradient.
+    why_not_replayable: str = ""
+    random: bool = False
+    gathers: bool = False  # its weights' gradients may be sparse
+    is_known: bool = False  # without tracing
+
+    @property
+    def replayable(self) -> bool:
+        return not self.why_not_replayable
+
+
+@dataclass(frozen=True)
+class Traits(Effects):
+    # Why the positions of the axis are not independent, or state other than seeds changes.
+    why_coupled: str = ""
+    # Independent, but for the statistics of a BatchNormalization in it.
+    normalizes: bool = False
+    # Independent, but for sums that it adds to, as a metric does. Each row must then run once.
+    tallies: bool = False
+    penalty: str | None = None  # whether what it passes to `add_loss` is a "sum" or a "mean"
+    masked: bool = False  # a BatchNormalization that leaves masked positions out
+
+    @property
+    def independent(self) -> bool:
+        return not self.why_coupled
+
+
+def takes_batch_statistics(node: Node, training: bool | None) -> bool:
+    layer = node.operation
+    is_batch_norm = type(layer) is layers.BatchNormalization
+    return is_batch_norm and bool(node.is_training(training)) and layer.trainable
+
+
+def effects_of(node: Node, graph: Graph, training: bool, *, thorough: bool = False) -> Effects:
+    """Stock layers are known. Anything else is traced, and with `thorough` a second time."""
+    own, parts = tuple(node.variables), keras_api.all_layers(node.operation)
+    if reason := _obstacle(node, graph):
+        return Effects(own, reason)
+    ranks = [len(graph.tensors[value_id].shape) for value_id in node.inputs]
+    if _is_batch_norm(node, graph) or is_per_row(node.operation, ranks):
+        gathers = any(isinstance(part, layers.Embedding) for part in parts)
+        return Effects(own, random=any(map(is_seed, own)), gathers=gathers, is_known=True)
+    with tf.init_scope():
+        try:
+            trace, again = _trace_as_built(node, graph, training)
+            reason = _why_not_replayable(trace, parts)
+            if thorough and not reason and trace.constants() != again().constants():
+                reason = "Python gives it other numbers at each call"
+        except UntraceableError as error:
+            return Effects(own, f"it cannot be traced on its own ({error})")
+    variables = tuple({id(variable): variable for variable in (*own, *trace.variables)}.values())
+    gathers = any("Gather" in kind for kind in trace.op_types)
+    return Effects(variables, reason, trace.is_random, gathers and bool(variables))
+
+
+def traits_of(
+    node: Node,
+    graph: Graph,
+    training: bool = True,
+    axis: int = 0,
+    *,
+    effects: Effects | None = None,
+    length: int | None = None,
+) -> Traits:
+    """`length` is the real length of the axis, where it is known."""
+    traits = Traits(**vars(effects or effects_of(node, graph, training)))
+    if reason := _obstacle(node, graph) or _without_rows(node, graph):
+        return dataclasses.replace(traits, why_coupled=reason)
+    if _is_batch_norm(node, graph):
+        live = takes_batch_statistics(node, training)
+        first = graph.tensors[node.inputs[0]]
+        masked = len(node.inputs) > 1 or keras_api.mask_of(first) is not None
+        reason = "it takes the statistics of the batch" if live else ""
+        if axis == 0 or live:
+            return dataclasses.replace(traits, why_coupled=reason, normalizes=live, masked=masked)
+    if axis == 0 and traits.is_known:
+        return traits
+    with tf.init_scope():
+        try:
+            return dataclasses.replace(traits, **_proved(node, graph, training, axis, length))
+        except UntraceableError as error:
+            reason = f"it cannot be traced at other sizes ({error})"
+            return dataclasses.replace(traits, why_coupled=reason)
+
+
+def leaves(value: Any) -> list[Any]:
+    """What an attribute holds. `tf.nest` would fail on a dict whose keys have no order."""
+    if not isinstance(value, dict | list | tuple):
+        return [value]
+    return [
+        x for item in (value.values() if isinstance(value, dict) else value) for x in leaves(item)
+    ]
+
+
+def _has_sparse_source(graph: Graph) -> bool:
+    """Keras 3.13 calls a product with a number sparse, and so whatever follows from it."""
+
+    def sparse(value_ids: Any) -> bool:
+        return any(graph.tensors[value_id].sparse for value_id in value_ids)
+
+    others = (node for node in graph.nodes if type(node.operation).__name__ != "Multiply")
+    return sparse(graph.inputs) or any(sparse(n.outputs) and not sparse(n.inputs) for n in others)
+
+
+def _obstacle(node: Node, graph: Graph) -> str:
+    specs = [graph.tensors[value_id] for value_id in (*node.inputs, *node.outputs)]
+    is_sparse = any(spec.sparse for spec in specs) and _has_sparse_source(graph)
+    if is_sparse or any(getattr(spec, "ragged", False) for spec in specs):
+        return "it takes or gives a sparse or ragged tensor"
+    parts = keras_api.all_layers(node.operation)
+    if any(getattr(part, "synchronized", False) and part.trainable for part in parts):
+        return "its replicas must meet exactly once"
+    return ""
+
+
+def _without_rows(node: Node, graph: Graph) -> str:
+    rows = graph.tensors[graph.inputs[0]].shape[:1]
+    firsts = [graph.tensors[value_id].shape[:1] for value_id in node.inputs]
+    has_rows = all(first and first in ((None,), rows) for first in firsts)
+    return "" if has_rows else "it takes a tensor whose first axis is not the batch"
+
+
+def _is_batch_norm(node: Node, graph: Graph) -> bool:
+    layer = node.operation
+    return (
+        type(layer) is layers.BatchNormalization
+        and "call" not in vars(layer)
+        and layer.activity_regularizer is None
+        and layer.axis % len(graph.tensors[node.inputs[0]].shape) != 0
+    )
+
+
+def _why_not_replayable(trace: Trace, parts: Sequence[keras.Layer]) -> str:
+    if trace.raw_variables:
+        return f"it uses the variable '{trace.raw_variables[0].name}' without going through Keras"
+    if effects := trace.side_effects:
+        if any("Random" in kind or "Truncated" in kind for kind in effects):
+            return "it draws from TensorFlow's global random state"
+        return f"it has a side effect ({effects[0]})"
+    if trace.takes_gradients:  # a block's first run stops every tape
+        return "it has a GradientTape of its own"
+    if not all(any(keras_api.added_penalty(p, loss) for p in parts) for loss in trace.penalties):
+        return "it calls a layer that adds a loss, and that it does not hold as an attribute"
+    for part in (part for part in parts if not is_stock(part)):
+        for name, value in vars(part).items():
+            if any(tf.is_symbolic_tensor(t) and t.graph is trace.graph for t in leaves(value)):
+                return f"it leaves a tensor in its attribute '{name}', which others may read"
+    return ""
+
+
+def _proved(
+    node: Node, graph: Graph, training: bool, axis: int, length: int | None
+) -> dict[str, Any]:
+    traces: dict[int, Trace] = {}
+
+    def trace(size: int) -> Trace:
+        def shape_of(tensor: Any) -> list[int]:
+            shape = [FREE_SIZE if known is None else known for known in tensor.shape]
+            if axis == 0 or (len(shape) > axis and shape[axis] != 1):
+                shape[axis] = size
+            return [2, *shape[1:]] if axis else shape
+
+        return traces.setdefault(size, _trace(node, graph, training, shape_of))
+
+    proof, first = prove(trace, length), traces[LENGTHS[0]]
+    reasons = [value.reason for value in (*proof.results, *proof.penalties) if value.reason]
+    for result, value in zip(first.results, proof.results, strict=True):
+        is_plain = (value.kind, value.axis, value.degree) == ("each", axis, 0)
+        if not is_plain or result.shape[axis] != LENGTHS[0]:
+            reasons.append("its result is not one entry for each, whatever their number")
+    penalties = {value.adds_up_as for value in proof.penalties}
+    if None in penalties or len(penalties) > 1:
+        reasons.append("what it passes to add_loss is neither one sum nor one mean over them")
+    state = [variable for variable in first.written if not is_seed(variable)]
+    tallies = bool(state) and not reasons and not proof.why_stateful
+    reasons += [proof.why_stateful] if proof.why_stateful else []
+    reasons += [f"it updates '{variable.path}'" for variable in state]
+    return {
+        "why_coupled": next(iter(reasons), ""),
+        "tallies": tallies,
+        "normalizes": training
+        and bool(state)
+        and _only_moving_statistics(node, state)
+        and traits_of(node, graph, False, axis).independent,
+        "penalty": "sum" if penalties == {"sum"} else "mean" if penalties else None,
+    }
+
+
+def _only_moving_statistics(node: Node, state: Sequence[keras.Variable]) -> bool:
+    parts = keras_api.all_layers(node.operation)
+    norms = [part for part in parts if isinstance(part, layers.BatchNormalization)]
+    return {id(v) for v in state} <= {id(v) for norm in norms for v in norm.variables}
+
+
+def _trace_as_built(node: Node, graph: Graph, training: bool) -> tuple[Trace, Callable[[], Trace]]:
+    """A trace on the graph's own shapes, and a way to repeat it."""
+
+    def with_free_sizes() -> Trace:
+        return _trace(node, graph, training, lambda tensor: tensor.shape)
+
+    def with_known_sizes() -> Trace:
+        return _trace(node, graph, training, lambda t: [size or FREE_SIZE for size in t.shape])
+
+    try:
+        return with_free_sizes(), with_free_sizes
+    except UntraceableError:  # a layer that states its output's shape has never met a free one
+        return with_known_sizes(), with_known_sizes
+
+
+def _trace(node: Node, graph: Graph, training: bool, shape_of: Callable[[Any], Any]) -> Trace:
+    def spec(tensor: Any) -> tf.TensorSpec | None:
+        return None if tensor is None else tf.TensorSpec(shape_of(tensor), tensor.dtype)
+
+    def call(tensors: list[tf.Tensor], masks: list[tf.Tensor | None]) -> list[tf.Tensor]:
+        for tensor, mask in zip(tensors, masks, strict=True):
+            keras_api.set_mask(tensor, mask)
+        values = dict(zip(value_ids, tensors, strict=True))
+        node.run(values, training)
+        return Bundle([values[value_id] for value_id in node.outputs]).parts
+
+    value_ids = list(dict.fromkeys(node.inputs))
+    given = [graph.tensors[value_id] for value_id in value_ids]
+    with keras_api.cudnn(False, node.operation):  # its kernel shows nothing of what it does
+        return Trace(call, list(map(spec, given)), [spec(keras_api.mask_of(t)) for t in given])

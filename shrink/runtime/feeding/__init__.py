@@ -1,0 +1,1 @@
+"""Keeps data and predictions on the host."""

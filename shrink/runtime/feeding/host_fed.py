@@ -1,0 +1,270 @@
+"""`fit`, `evaluate` and `predict` that leave the data, and the predictions, on the host."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from shrink.internals import keras_fit, tf_api
+from shrink.runtime.feeding.host_arrays import HostArrays, are_host_arrays
+
+
+class HostFed(keras_fit.ReplicaRepairs):
+    """A mixin that goes before `keras.Model` among a model's bases."""
+
+    def _check_batch(self, rows: int, training: bool) -> None:
+        """Told the global batch size before a `fit` or an `evaluate`, where it is known."""
+
+    def _predict_rows(self) -> int | None:
+        """The most rows that `predict` may send to one device at once."""
+        return None
+
+    def _default_batch_size(self) -> int:
+        return 32
+
+    def fit(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        epochs: int = 1,
+        verbose: Any = "auto",
+        callbacks: Any = None,
+        validation_split: float = 0.0,
+        validation_data: Any = None,
+        shuffle: bool | str = True,
+        class_weight: Any = None,
+        sample_weight: Any = None,
+        initial_epoch: int = 0,
+        steps_per_epoch: int | None = None,
+        validation_steps: int | None = None,
+        validation_batch_size: int | None = None,
+        validation_freq: Any = 1,
+    ) -> Any:
+        """As `keras.Model.fit`, with arrays read from the host one batch at a time."""
+        validation_batch_size = validation_batch_size or batch_size
+        if are_host_arrays(x, y, sample_weight):
+            arrays = HostArrays.of(x, y, sample_weight)
+            if validation_split and validation_data is None:
+                arrays, validation_data = arrays.split(validation_split)
+                validation_split = 0.0
+            if class_weight is not None:
+                arrays = arrays.weighted_by_class(class_weight)
+            batch_size = self._checked_size(arrays, batch_size, steps_per_epoch, training=True)
+            # Seeded by the step: workers agree on the order, and so does a resumed run.
+            x = arrays.dataset(batch_size, shuffle, lambda: int(self.optimizer.iterations.numpy()))
+            y, sample_weight, class_weight, shuffle = None, None, None, False
+        else:
+            batch_size = self._checked_size(x, batch_size, steps_per_epoch, training=True)
+        if validation_data is not None:
+            validation_data, validation_batch_size = self._evaluation_data(
+                keras.utils.unpack_x_y_sample_weight(validation_data),
+                validation_batch_size,
+                validation_steps,
+            )
+        return super().fit(
+            x,
+            y,
+            batch_size=batch_size,
+            epochs=epochs,
+            verbose=verbose,
+            callbacks=callbacks,
+            validation_split=validation_split,
+            validation_data=validation_data,
+            shuffle=shuffle,
+            class_weight=class_weight,
+            sample_weight=sample_weight,
+            initial_epoch=initial_epoch,
+            steps_per_epoch=steps_per_epoch,
+            validation_steps=validation_steps,
+            validation_batch_size=validation_batch_size,
+            validation_freq=validation_freq,
+        )
+
+    def evaluate(
+        self,
+        x: Any = None,
+        y: Any = None,
+        batch_size: int | None = None,
+        verbose: Any = "auto",
+        sample_weight: Any = None,
+        steps: int | None = None,
+        callbacks: Any = None,
+        return_dict: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """As `keras.Model.evaluate`, with arrays read from the host one batch at a time."""
+        if not kwargs:  # `fit` passes one, with data that it has prepared already
+            data = (x, y, sample_weight)
+            (x, y, sample_weight), batch_size = self._evaluation_data(data, batch_size, steps)
+        return super().evaluate(
+            x, y, batch_size, verbose, sample_weight, steps, callbacks, return_dict, **kwargs
+        )
+
+    def predict(
+        self,
+        x: Any,
+        batch_size: int | None = None,
+        verbose: Any = "auto",
+        steps: int | None = None,
+        callbacks: Any = None,
+    ) -> Any:
+        """As `keras.Model.predict`, with the results collected on the host."""
+        with self._batches_to_predict(x, batch_size, steps) as (batches, count):
+            if not isinstance(callbacks, keras.callbacks.CallbackList):
+                callbacks = keras.callbacks.CallbackList(
+                    callbacks,
+                    add_progbar=verbose != 0,
+                    verbose=verbose,
+                    epochs=1,
+                    steps=steps or count,
+                    model=self,
+                )
+            self.make_predict_function()
+            self.stop_predicting = False
+            callbacks.on_predict_begin()
+            results = []
+            for step, batch in enumerate(itertools.islice(batches, steps or None)):
+                callbacks.on_predict_batch_begin(step)
+                results.append(_joined([self._predict_piece(p) for p in self._pieces(batch)]))
+                callbacks.on_predict_batch_end(step, {"outputs": results[-1]})
+                if self.stop_predicting:
+                    break
+            callbacks.on_predict_end()
+        if not results:
+            raise ValueError("The data to predict on has no batches.")
+        return _joined(results)
+
+    def _checked_size(
+        self, data: Any, size: int | None, steps: int | None, *, training: bool
+    ) -> int:
+        rows = len(data.rows) if isinstance(data, HostArrays) else _row_count(data)
+        size = self._chosen_size(rows, size, steps)
+        known = min(size, rows) if rows else tf_api.declared_batch_size(data)
+        if known:
+            self._check_batch(known, training)
+        return size
+
+    def _chosen_size(self, rows: int | None, size: int | None, steps: int | None) -> int:
+        if size is not None and size < 0:
+            raise ValueError(f"`batch_size` must be positive. Received: batch_size={size}")
+        if not size and steps and rows:
+            return math.ceil(rows / steps)  # as Keras does
+        return int(size or self._default_batch_size())
+
+    def _evaluation_data(
+        self, data: tuple[Any, Any, Any], size: int | None, steps: int | None
+    ) -> tuple[tuple[Any, Any, Any], int]:
+        source = HostArrays.of(*data) if are_host_arrays(*data) else data[0]
+        size = self._checked_size(source, size, steps, training=False)
+        return (source.dataset(size), None, None) if isinstance(source, HostArrays) else data, size
+
+    @contextlib.contextmanager
+    def _batches_to_predict(
+        self, x: Any, size: int | None, steps: int | None
+    ) -> Iterator[tuple[Iterator[Any], int | None]]:
+        if are_host_arrays(x):
+            arrays = HostArrays.of(x)
+            size = self._chosen_size(len(arrays.rows), size, steps)
+            yield arrays.batches(size), math.ceil(len(arrays.rows) / size)
+        else:
+            with keras_fit.keras_batches(x, self._chosen_size(_row_count(x), size, steps)) as found:
+                yield found
+
+    def _pieces(self, batch: Any) -> Iterator[Any]:
+        """The batch's inputs, in pieces that fit."""
+        x = keras.utils.unpack_x_y_sample_weight(batch)[0]
+        rows, most = _row_count(x), self._predict_rows()
+        if not rows or not most:
+            yield x
+            return
+        most *= self.distribute_strategy.num_replicas_in_sync
+        for start in range(0, rows, most):
+            yield x if rows <= most else _sliced(x, start, start + most)
+
+    def _predict_piece(self, x: Any) -> Any:
+        strategy, rows = self.distribute_strategy, _row_count(x)
+        replicas = strategy.num_replicas_in_sync
+        if not rows or replicas == 1:
+            return keras.tree.map_structure(_on_host, self.predict_function([(_as_tensors(x),)]))
+        share, cards = math.ceil(rows / replicas), len(strategy.extended.worker_devices)
+
+        def for_replica(context: Any) -> Any:
+            # Keras joins the results of every worker's first card, then of every second one.
+            worker, card = divmod(context.replica_id_in_sync_group, cards)
+            start = (card * (replicas // cards) + worker) * share
+            start = min(start, rows - 1)  # not every layer takes no rows, so the last is repeated
+            return _as_tensors(_sliced(x, start, start + share))
+
+        inputs = strategy.experimental_distribute_values_from_function(for_replica)
+        outputs = keras.tree.map_structure(_on_host, self.predict_function([(inputs,)]))
+        return _sliced(outputs, 0, rows) if (replicas - 1) * share >= rows else outputs
+
+
+def _row_count(x: Any) -> int | None:
+    """The length that all the arrays or tensors in `x` share, if that is what it holds."""
+    leaves = [leaf for leaf in keras.tree.flatten(x) if leaf is not None]
+    kinds = (np.ndarray, tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
+    counts = {
+        leaf.shape[0] if isinstance(leaf, kinds) and len(leaf.shape) else None for leaf in leaves
+    }
+    return counts.pop() if len(counts) == 1 else None
+
+
+def _sliced(x: Any, start: int, stop: int) -> Any:
+    def part(leaf: Any) -> Any:
+        if isinstance(leaf, tf.SparseTensor):
+            begin = [start] + [0] * (len(leaf.shape) - 1)
+            return tf.sparse.slice(leaf, begin, [stop - start, *leaf.shape[1:]])
+        return None if leaf is None else leaf[start:stop]
+
+    with tf.device("CPU"):
+        return keras.tree.map_structure(part, x)
+
+
+def _as_tensors(x: Any) -> Any:
+    def tensor(leaf: Any) -> Any:
+        return tf.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
+
+    return keras.tree.map_structure(tensor, x)
+
+
+def _on_host(output: Any) -> Any:
+    if isinstance(output, tf.RaggedTensor | tf.SparseTensor):
+        with tf.device("CPU"):
+            return tf.nest.map_structure(tf.identity, output, expand_composites=True)
+    return None if output is None else output.numpy()
+
+
+def _joined(results: list[Any]) -> Any:
+    """Concatenate the results of several batches, and empty the list."""
+    if len(results) == 1:
+        return results.pop()
+    structure = keras.tree.map_structure(lambda _: 0, results[0])
+    columns = [list(column) for column in zip(*map(keras.tree.flatten, results), strict=True)]
+    results.clear()
+    return keras.tree.pack_sequence_as(structure, [_concatenated(parts) for parts in columns])
+
+
+def _concatenated(parts: list[Any]) -> Any:
+    first = parts[0]
+    if first is None:
+        return None
+    is_array = isinstance(first, np.ndarray) and first.ndim
+    if not is_array or any(part.shape[1:] != first.shape[1:] for part in parts):
+        with tf.device("CPU"):
+            tensors = [part if tf.is_tensor(part) else tf.constant(part) for part in parts]
+            return _on_host(keras_fit.concatenate_like_keras(tensors))
+    # Each part is freed once it is copied, so the host never holds the results twice.
+    end = sum(map(len, parts))
+    whole = np.empty((end, *first.shape[1:]), first.dtype)
+    while parts:
+        part = parts.pop()
+        whole[end - len(part) : end] = part
+        end -= len(part)
+    return whole

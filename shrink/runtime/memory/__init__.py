@@ -1,0 +1,1 @@
+"""Guards the device's memory while a model trains."""

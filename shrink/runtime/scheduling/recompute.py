@@ -1,0 +1,74 @@
+"""Runs layers without keeping their activations, and again when their gradients are due."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from shrink.internals import tf_api
+from shrink.runtime.snapshot import (
+    Bundle,
+    Scope,
+    Snapshot,
+    after_softmaxes,
+    barrier,
+    gradients_of,
+    ops_made,
+    penalties_in,
+)
+
+
+def recompute(
+    function: Callable[[list[Any]], list[Any]],
+    inputs: Sequence[Any],
+    layers: Sequence[keras.Layer],
+    variables: Sequence[keras.Variable],
+    *,
+    commit: bool = True,
+) -> list[Any]:
+    """`function(inputs)`, which calls `layers`, with only `inputs` kept for the backward pass.
+
+    Both runs start from the same snapshot, so they draw the same random masks. The layers' state
+    changes once, or not at all without `commit`.
+    """
+    given, snapshot = Bundle(inputs), Snapshot(variables)
+    weights = snapshot.watched()
+    wanted = [index for index, part in enumerate(given.parts) if tf_api.is_watched(part)]
+
+    def run(
+        tensors: list[Any], replaced: Mapping[int, tf.Tensor]
+    ) -> tuple[Bundle, list[tf.Tensor], Scope]:
+        with snapshot.scope(replaced) as scope:
+            results = Bundle(function(tensors))
+        return results, [tf.identity(part) for part in results.parts + scope.losses], scope
+
+    def backward(*incoming: tf.Tensor | None) -> list[Any]:
+        # Holding back the inputs and seeds keeps this run from starting early, or from being
+        # merged with the first.
+        held = barrier([*incoming, *given.parts, *snapshot.seeds.values()])
+        parts = held[len(incoming) : len(incoming) + len(given.parts)]
+        seeds = dict(zip(snapshot.seeds, held[len(incoming) + len(parts) :], strict=True))
+        sources = [*(parts[index] for index in wanted), *weights.values()]
+        with tf.GradientTape(watch_accessed_variables=False) as tape, ops_made("Softmax") as made:
+            tape.watch(sources)
+            _, again, _ = run(given.rebuild(parts), seeds)
+        gradients = after_softmaxes(made, held[: len(incoming)])
+        return barrier(gradients_of(tape, zip(_floats(again), gradients, strict=True), sources))
+
+    with tf_api.unrecorded():
+        tensors = given.rebuild(given.parts)
+        results, outputs, scope = run(tensors, {})
+    if commit:
+        snapshot.commit(snapshot.changes(scope))
+    given.follow_masks(tensors)
+    sources = [*(given.parts[index] for index in wanted), *weights.values()]
+    tf_api.record_gradient(_floats(outputs), sources, backward)
+    penalties = outputs[len(results.parts) :]
+    for (layer, _), penalty in zip(penalties_in(scope, layers), penalties, strict=True):
+        keras.Layer.add_loss(layer, penalty)
+    return results.rebuild(outputs)
+
+
+def _floats(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    return [tensor for tensor in tensors if tensor.dtype.is_floating]

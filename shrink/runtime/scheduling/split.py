@@ -1,0 +1,246 @@
+"""Runs a stretch of nodes on a few rows, or on one spatial window, at a time."""
+
+import math
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from shrink.internals import keras_api
+from shrink.runtime.analysis.graph import Graph, Node
+from shrink.runtime.analysis.locality import Local, is_spatial, links_along
+from shrink.runtime.analysis.stock import is_plain
+from shrink.runtime.analysis.traits import Traits, takes_batch_statistics
+from shrink.runtime.plan import Block
+from shrink.runtime.scheduling import convolution
+from shrink.runtime.scheduling.calls import run_node
+from shrink.runtime.snapshot import is_seed
+from shrink.runtime.tiling.grid import Piece, Placement
+from shrink.runtime.tiling.piecewise import Moments, Piecewise, Statistic
+from shrink.runtime.tiling.windows import Extent, divide, measure, size_of
+
+_GOLDEN = 0x9E3779B1
+
+
+def may_split(node: Node, traits: Traits, training: bool | None) -> bool:
+    """Whether a node may be part of a split block, whose pieces overlap and run repeatedly."""
+    exact = traits.independent or (
+        takes_batch_statistics(node, training)
+        and traits.normalizes
+        and not getattr(node.operation, "renorm", False)
+        and not traits.masked
+    )
+    sparse_gradient = traits.gathers and any(variable.trainable for variable in traits.variables)
+    return exact and traits.replayable and not (traits.penalty or sparse_gradient)
+
+
+def is_bare_convolution(node: Node) -> bool:
+    """Alone in a block, it need not run twice: its linear part's gradients do not read its result.
+
+    That takes the scratch memory of the CPU's gradient kernels away at little cost.
+    """
+    layer = node.operation
+    plain = type(layer) in (keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
+    plain = plain and is_plain(layer)
+    return plain and layer.compute_dtype == layer.variable_dtype and layer.padding != "causal"
+
+
+class Split:
+    """One call of a split block. `locals_` describes its nodes where it is tiled."""
+
+    def __init__(
+        self,
+        block: Block,
+        graph: Graph,
+        locals_: Sequence[Local],
+        variables: Sequence[keras.Variable],
+        training: bool | None,
+    ) -> None:
+        self._block, self._graph, self._training = block, graph, training
+        self._variables = variables
+        self._nodes = graph.nodes[block.start : block.stop]
+        self._locals = locals_
+        self._roles = {node: local.role for node, local in zip(self._nodes, locals_, strict=False)}
+        self._live_in, self._live_out = graph.boundary(block.start, block.stop)
+        self._pooled = {
+            node.outputs[0]: node for node, role in self._roles.items() if role.startswith("global")
+        }
+
+    def run(self, values: MutableMapping[int, Any]) -> None:
+        extents = self._extents(values)
+        sizes = {0: self._block.rows, **dict(enumerate(self._block.tile, start=1))}
+        divisions = {axis: divide(extents[axis].values(), sizes[axis] or 1) for axis in extents}
+        value_ids = {
+            *self._live_in,
+            *(value_id for node in self._nodes for value_id in node.outputs),
+        }
+        self._placements: dict[int, Placement] = {
+            value_id: {
+                axis: along[value_id] for axis, along in extents.items() if value_id in along
+            }
+            for value_id in value_ids
+        }
+        for value_id in self._pooled:
+            self._placements[value_id] = {0: extents[0][value_id]} if 0 in extents else {}
+        self._statistics = {
+            node: Statistic(node.operation, self._placements[node.inputs[0]])
+            for node in self._nodes
+            if takes_batch_statistics(node, self._training)
+        }
+        levels = normalization_levels(self._nodes, set(self._statistics))
+        bare = self._locals and len(self._nodes) == 1 and is_bare_convolution(self._nodes[0])
+        piecewise = Piecewise(
+            (lambda piece, inputs, moments: (self._convolve(inputs), {})) if bare else self._body,
+            divisions,
+            [self._placements[value_id] for value_id in self._live_in],
+            [self._placements[value_id] for value_id in self._live_out],
+            self._variables,
+            [[self._statistics[node] for node in level] for level in levels],
+            seeds_differ=not self._locals,
+        )
+        inputs = [values[value_id] for value_id in self._live_in]
+        if bare:
+            (linear,) = piecewise(inputs, lambda: self._convolve(inputs))
+            values[self._live_out[0]] = convolution.finish(self._nodes[0].operation, linear)
+            return
+        for value_id, output in zip(self._live_out, piecewise(inputs), strict=True):
+            pool = self._pooled.get(value_id)
+            values[value_id] = self._finish_pool(pool, output) if pool else output
+        for statistic in self._statistics.values():
+            _update_moving_statistics(statistic.layer, *piecewise.moments[statistic])
+
+    def _convolve(self, inputs: Sequence[Any]) -> list[Any]:
+        return [convolution.convolve(self._nodes[0].operation, inputs[0])]
+
+    def _extents(self, values: Mapping[int, Any]) -> dict[int, dict[int, Extent]]:
+        extents = {}
+        if self._block.rows:
+            rows = Extent(size_of(values[self._live_in[0]], 0))
+            made = (value_id for node in self._nodes for value_id in node.outputs)
+            extents[0] = dict.fromkeys((*self._live_in, *made), rows)
+        spatial = [
+            value_id for value_id in self._live_in if is_spatial(self._graph.tensors[value_id])
+        ]
+        for axis, most in enumerate(self._block.tile, start=1):
+            if most:
+                links = links_along(axis - 1, self._nodes, self._locals, self._graph)
+                found = measure(
+                    links, {value_id: size_of(values[value_id], axis) for value_id in spatial}
+                )
+                extents[axis] = found or {}
+        return extents
+
+    def _body(
+        self, piece: Piece, inputs: list[Any], moments: Mapping[Statistic, Moments]
+    ) -> tuple[list[Any], dict[Statistic, tf.Tensor]]:
+        values, normalized = dict(zip(self._live_in, inputs, strict=True)), {}
+        for node in self._nodes:
+            if not all(value_id in values for value_id in node.inputs):
+                continue  # it waits for moments that a later pass gathers
+            statistic, role = self._statistics.get(node), self._roles.get(node, "plain")
+            x, result = values[node.inputs[0]], node.outputs[0]
+            if statistic and keras_api.mask_of(x) is not None:
+                raise ValueError(f"shrink cannot split '{node.name}', which now receives a mask.")
+            if statistic:
+                normalized[statistic] = x
+                if statistic in moments:
+                    values[result] = _normalize(statistic.layer, x, *moments[statistic])
+            elif role == "dropout" and node.is_training(self._training) and node.operation.rate:
+                values[result] = _dropout(node.operation, x, piece, self._placements[result])
+            elif role.startswith("global"):
+                values[result] = self._pool_piece(node, x, piece)
+            else:
+                run_node(node, values, self._training)
+        return [values[value_id] for value_id in self._live_out if value_id in values], normalized
+
+    def _pool_piece(self, node: Node, x: tf.Tensor, piece: Piece) -> tf.Tensor:
+        """This window's share of a global pooling, as [rows, terms, channels]."""
+        placement = {a: extent for a, extent in self._placements[node.inputs[0]].items() if a}
+        axes, mask = list(range(1, x.shape.rank - 1)), keras_api.mask_of(x)
+        x = tf.cast(x, node.operation.variable_dtype)
+        if self._roles[node] == "global-average":
+            weights = tf.ones_like(x[..., :1])
+            if mask is not None and x.shape.rank == 3:  # only the 1D layer heeds masks
+                weights = tf.cast(mask, x.dtype)[..., None]
+                x = x * weights
+            total, count = (
+                tf.reduce_sum(piece.keep_owned(t, placement), axes) for t in (x, weights)
+            )
+            return tf.stack([total, tf.zeros_like(total) + count], axis=1)
+        # Ties share a maximum's gradient equally, so each window also counts its own.
+        x = piece.keep_owned(x, placement, x.dtype.min)
+        top = tf.reduce_max(x, axes, keepdims=True)
+        ties = tf.reduce_sum(tf.cast(x == top, x.dtype), axes)
+        windows = math.prod(piece.divisions[axis].count for axis in placement)
+        value_id = tf.one_hot(piece.number % windows, windows, dtype=x.dtype)[None, :, None]
+        return tf.concat(
+            [value_id * tf.squeeze(top, axes)[:, None], value_id * ties[:, None]], axis=1
+        )
+
+    def _finish_pool(self, node: Node, terms: tf.Tensor) -> tf.Tensor:
+        values, counts = tf.split(terms, 2, axis=1)
+        counts = tf.stop_gradient(counts)
+        if self._roles[node] == "global-max":
+            counts *= tf.cast(values == tf.reduce_max(values, axis=1, keepdims=True), counts.dtype)
+            values *= counts
+        pooled = tf.reduce_sum(values, axis=1) / tf.reduce_sum(counts, axis=1)
+        for _ in self._graph.tensors[node.outputs[0]].shape[2:]:  # keepdims
+            pooled = pooled[:, None]
+        return tf.cast(pooled, node.operation.compute_dtype)
+
+
+def normalization_levels(nodes: Sequence[Node], norms: set[Node]) -> list[list[Node]]:
+    """`norms`, grouped so that each depends only on those in earlier groups."""
+    depths: dict[int, int] = {}
+    levels: list[list[Node]] = []
+    for node in nodes:
+        depth = max((depths.get(value_id, 0) for value_id in node.inputs), default=0)
+        if node in norms:
+            levels += [[]] if depth == len(levels) else []
+            levels[depth].append(node)
+            depth += 1
+        depths.update(dict.fromkeys(node.outputs, depth))
+    return levels
+
+
+def _normalize(layer: Any, x: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor:
+    offset, scale = (
+        None if w is None else tf.cast(w, mean.dtype) for w in (layer.beta, layer.gamma)
+    )
+    normalized = keras.ops.batch_normalization(
+        tf.cast(x, mean.dtype), mean, variance, layer.axis, offset, scale, layer.epsilon
+    )
+    return tf.cast(normalized, layer.compute_dtype)
+
+
+def _update_moving_statistics(layer: Any, mean: tf.Tensor, variance: tf.Tensor) -> None:
+    for moving, value in ((layer.moving_mean, mean), (layer.moving_variance, variance)):
+        old = keras_api.current_value(moving)
+        moving.assign(old * layer.momentum + value * (1.0 - layer.momentum))
+
+
+def _dropout(layer: Any, x: tf.Tensor, piece: Piece, placement: Placement) -> tf.Tensor:
+    """Dropout whose draw is a hash of the position, and so the same in overlapping windows."""
+    mask, x = keras_api.mask_of(x), tf.cast(x, layer.compute_dtype)
+    (state,) = filter(is_seed, layer.variables)
+    seed = keras_api.current_value(state)
+    state.assign(seed + tf.constant([0, 1], seed.dtype))
+    seed = tf.cast(seed, tf.uint32)
+    bits = _scramble(_scramble(seed[0]) + seed[1])
+    for axis, size in enumerate(layer.noise_shape or [None] * x.shape.rank):
+        if size != 1:
+            positions = tf.cast(piece.positions(x, axis, placement), tf.uint32)
+            bits = _scramble(bits + positions * tf.constant(_GOLDEN, tf.uint32))
+    kept = bits >= tf.constant(min(int(layer.rate * 2**32), 2**32 - 1), tf.uint32)
+    result = tf.where(kept, x / (1 - layer.rate), tf.zeros((), x.dtype))
+    keras_api.set_mask(result, mask)
+    return result
+
+
+def _scramble(bits: tf.Tensor) -> tf.Tensor:
+    """Two multiply and xor-shift rounds, with MurmurHash3's multipliers."""
+    for multiplier, shift in ((0x85EBCA6B, 16), (0xC2B2AE35, 13)):
+        shifted = tf.bitwise.right_shift(bits, tf.constant(shift, tf.uint32))
+        bits = tf.bitwise.bitwise_xor(bits, shifted) * tf.constant(multiplier, tf.uint32)
+    return bits

@@ -1,0 +1,346 @@
+"""The loss and gradients of one batch, computed in micro-batches or with a chunked head."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from shrink.internals import keras_api, keras_fit
+from shrink.runtime.analysis.objective import Objective, kept_share
+from shrink.runtime.plan import Schedule
+from shrink.runtime.scheduling.accumulate import Accumulator, Rows, over_rows
+from shrink.runtime.scheduling.executor import Executor
+from shrink.runtime.scheduling.factored import FactoredKernels
+from shrink.runtime.snapshot import Bundle, Snapshot, gradients_of, penalties_in
+from shrink.runtime.tiling.grid import zeros_after
+from shrink.runtime.tiling.windows import larger, size_of
+
+Tensors = dict[int, Any]  # by the id of a variable
+
+
+@dataclass
+class _Result:
+    """What some rows add to the step. Loss and gradients are still to be divided by `mass`."""
+
+    loss: tf.Tensor
+    mass: tf.Tensor
+    gradients: Tensors
+    state: Tensors
+    outputs: list[Any]
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: tf.Tensor
+    gradients: list[Any]  # one for each trainable weight
+    outputs: Any  # None where the compiled metrics have seen them already
+
+
+class Step:
+    """Layers run on a snapshot, and their state is written back once at the end."""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        executor: Executor,
+        schedule: Schedule,
+        objective: Objective,
+        *,
+        training: bool,
+        factor_kernels: bool,
+    ) -> None:
+        self._model, self._executor, self._graph = model, executor, executor.graph
+        self._schedule, self._objective, self._training = schedule, objective, training
+        self._snapshot = snapshot = Snapshot(objective.variables)
+        trainable = model.trainable_weights if training else []
+        self._weights = {id(w): snapshot.values[snapshot.key_of(w)] for w in trainable}
+        self._zero = tf.zeros((), keras.config.floatx())
+        self._scale = model.optimizer.scale_loss(self._zero + 1) if training else None
+        self._factored = FactoredKernels(self._graph if factor_kernels else None)
+        self._owners = {
+            layer: node
+            for node in self._graph.nodes
+            for layer in keras_api.all_layers(node.operation)
+        }
+
+    def run(self, inputs: Sequence[Any], targets: Any, weights: Any) -> StepResult:
+        batch: Any = (list(inputs), targets, weights)
+        keys = map(self._snapshot.key_of, self._objective.written)
+        state = {key: self._snapshot.values[key] for key in keys}
+        if not self._schedule.micro_rows:
+            result = self._piece(batch, 1.0, state, measure=False)
+        elif self._objective.weighting == "coupled":
+            result = self._twice(batch, state)
+        else:
+            result = self._once(batch, state)
+        self._snapshot.commit(result.state)
+        loss, gradients = result.loss, result.gradients
+        if self._objective.weighting == "masked":
+            factor = tf.math.divide_no_nan(self._zero + 1, result.mass)
+            loss, gradients = loss * factor, {k: _scaled(g, factor) for k, g in gradients.items()}
+        loss, gradients = self._regularized(loss, gradients, result.state)
+        outputs = self._graph.pack_outputs(result.outputs) if result.outputs else None
+        return StepResult(loss, [gradients.get(key) for key in self._weights], outputs)
+
+    def predict(self, inputs: Sequence[Any]) -> list[Any]:
+        result = self._all_outputs(inputs, self._snapshot.seeds)
+        self._snapshot.commit(result.state)
+        return result.outputs
+
+    def _all_outputs(self, inputs: Sequence[Any], state: Tensors) -> _Result:
+        def forward(rows: Rows, state: Tensors) -> _Result:
+            values, penalty, state = self._forward(rows.take(inputs), rows.share, state)
+            return _Result(penalty, self._zero, {}, state, self._outputs(values))
+
+        return self._loop(inputs, forward, state, collect=True, differentiate=False)
+
+    def _once(self, batch: Any, state: Tensors) -> _Result:
+        """Each micro-batch takes its own share of the loss."""
+        measure = self._objective.metrics_add_up
+
+        def piece(rows: Rows, state: Tensors) -> _Result:
+            return self._piece(rows.take(batch), rows.share, state, measure=measure)
+
+        return self._loop(batch[0], piece, state, collect=not measure)
+
+    def _twice(self, batch: Any, state: Tensors) -> _Result:
+        """For a loss that couples the rows: all outputs first, then each micro-batch's gradient."""
+        inputs, targets, weights = batch
+
+        first = self._all_outputs(inputs, state)
+        whole = Bundle(first.outputs)
+        floats = [part for part in whole.parts if part.dtype.is_floating]
+        with self._tape() as tape:
+            tape.watch(floats)
+            outputs = whole.rebuild(whole.parts)
+            loss, _, first.state = self._loss(targets, outputs, weights, 1.0, first.state)
+        first.loss += loss
+        if not self._weights:
+            return first
+        incoming, direct = gradients_of(tape, [(loss, self._scale)], (floats, self._weights))
+        incoming = [None if g is None else tf.convert_to_tensor(g) for g in incoming]
+
+        def backward(rows: Rows, state: Tensors) -> _Result:
+            with self._tape() as tape:
+                values, penalty, state = self._forward(rows.take(inputs), rows.share, state)
+                parts = [p for p in Bundle(self._outputs(values)).parts if p.dtype.is_floating]
+            seeds = [*zip(parts, rows.take(incoming), strict=True), (penalty, self._scale)]
+            gradients = gradients_of(tape, seeds, self._weights)
+            return _Result(self._zero, self._zero, gradients, state, [])
+
+        second = self._loop(inputs, backward, state, after=incoming)
+        first.gradients = _merged(second.gradients, direct)
+        return first
+
+    def _loop(
+        self,
+        inputs: Sequence[Any],
+        piece: Callable[[Rows, Tensors], _Result],
+        state: Tensors,
+        *,
+        collect: bool = False,
+        differentiate: bool = True,
+        after: Sequence[Any] = (),
+    ) -> _Result:
+        """Add up `piece` over the micro-batches, and with `collect` gather its outputs."""
+        total = size_of(next(tensor for tensor in inputs if tensor is not None), 0)
+        most = self._schedule.micro_rows or 1
+        weights = self._weights if differentiate else {}
+        sums = Accumulator(weights, self._objective.sparse, total, most, after)
+        wholes, layout = [], None
+        if collect:  # only the shapes of this run are used, so the graph optimiser drops it
+            values, _, _ = self._forward(Rows(0, 1, total).take(inputs), 1.0, state)
+            layout = Bundle(self._outputs(values))
+            wholes = [zeros_after(part, {0: total}) for part in layout.parts]
+
+        def step(rows: Rows, carried: Any) -> Any:
+            loss, mass, gradients, state, wholes = carried
+            result = piece(rows, state)
+            parts = Bundle(result.outputs).parts if collect else []
+            return (
+                loss + result.loss,
+                mass + result.mass,
+                sums.add(gradients, result.gradients, rows),
+                result.state,
+                [rows.put(whole, part) for whole, part in zip(wholes, parts, strict=True)],
+            )
+
+        initial = (self._zero, self._zero, sums.initial, state, wholes)
+        loss, mass, gradients, state, wholes = over_rows(total, most, step, initial)
+        outputs = layout.rebuild(wholes) if layout else []
+        return _Result(loss, mass, sums.result(gradients), state, outputs)
+
+    def _piece(self, batch: Any, share: Any, state: Tensors, *, measure: bool) -> _Result:
+        (inputs, targets, weights), head = batch, self._schedule.head_start
+        with self._tape() as tape:
+            values, penalty, state = self._forward(inputs, share, state, head)
+            if head is None:
+                outputs = self._outputs(values)
+                loss, mass, state = self._loss(targets, outputs, weights, share, state)
+                result, seed = _Result(loss, mass, {}, state, outputs), (loss, self._scale)
+        if head is not None:
+            features = values[self._graph.nodes[head].inputs[0]]
+            with self._averaging_positions(features):
+                result = self._head(features, targets, weights, share, state)
+            seed = (features, result.outputs.pop() if result.outputs else None)
+        elif measure:
+            self._measure(targets, result.outputs, weights)
+        if self._weights:
+            sources = (self._weights, self._factored.sources)
+            gradients, factors = gradients_of(tape, [seed, (penalty, self._scale)], sources)
+            gradients = _merged(gradients, result.gradients)
+            result.gradients = self._factored.complete(gradients, factors)
+        result.loss, result.state = result.loss + penalty, state
+        return result
+
+    @contextlib.contextmanager
+    def _averaging_positions(self, features: tf.Tensor) -> Iterator[None]:
+        """Keras's mean metrics count a row once, and the head shows them each of its positions."""
+        metrics = getattr(keras_fit.compiled_metrics(self._model), "metrics", [])
+        means = [m for m in metrics if isinstance(m, keras.metrics.Mean) and features.ndim > 2]
+        sums = [(v, tf.convert_to_tensor(v)) for mean in means for v in (mean.total, mean.count)]
+        for variable, before in sums:
+            variable.assign(tf.zeros_like(before))
+        yield
+        positions = larger(math.prod(size_of(features, a) for a in range(1, features.ndim - 1)), 1)
+        for variable, before in sums:
+            variable.assign(before + variable / tf.cast(positions, before.dtype))
+
+    def _head(
+        self, features: tf.Tensor, targets: Any, weights: Any, share: Any, state: Tensors
+    ) -> _Result:
+        """The last nodes and the loss, some positions at a time. Outputs the features' gradient."""
+        nodes = self._graph.nodes[self._schedule.head_start :]
+        own = {id(v) for node in nodes for v in node.variables} & self._weights.keys()
+        kernels = {key: value for key, value in self._weights.items() if key in own}
+        flat = _positions(features, keras_api.mask_of(features), targets, weights)
+        total, most = size_of(flat[0], 0), self._schedule.head_rows or 1
+        sums = Accumulator(kernels, {}, total, most, [features])
+
+        def step(rows: Rows, carried: Any) -> Any:
+            part, mask, target, weight = rows.take(flat)
+            with self._tape() as tape:
+                tape.watch(part)
+                keras_api.set_mask(part, mask)
+                with self._snapshot.scope(state):
+                    output = part
+                    for node in nodes:
+                        output = head_layer(node.operation)(output)
+                loss, mass, _ = self._loss(target, [output], weight, share * rows.share, state)
+            self._measure(target, [output], weight)
+            gradients, wholes = carried[2:]
+            if self._weights:
+                found, own = gradients_of(tape, [(loss, self._scale)], (kernels, part))
+                gradients, wholes = sums.add(gradients, found, rows), [rows.put(wholes[0], own)]
+            return carried[0] + loss, carried[1] + mass, gradients, wholes
+
+        wholes = [zeros_after(flat[0], after=[features])] if self._weights else []
+        initial = (self._zero, self._zero, sums.initial, wholes)
+        loss, mass, gradients, wholes = over_rows(total, most, step, initial)
+        outputs = [tf.reshape(whole, tf.shape(features)) for whole in wholes]
+        return _Result(loss, mass, sums.result(gradients), {}, outputs)
+
+    def _tape(self) -> tf.GradientTape:
+        tape = tf.GradientTape(watch_accessed_variables=False)
+        with tape:
+            tape.watch(self._weights)
+        self._active_tape = tape
+        return tape
+
+    def _forward(
+        self, inputs: Sequence[Any], share: Any, state: Tensors, stop: int | None = None
+    ) -> tuple[Mapping[int, Any], tf.Tensor, Tensors]:
+        """The graph's tensors, these rows' part of the layers' penalties, and the new state."""
+        keras_api.clear_penalties(self._model)
+        replaced = self._factored.replacements(lambda tensor: self._active_tape.watch(tensor))
+        with self._snapshot.scope(state) as scope:
+            values = self._executor.run(inputs, self._training, stop, replaced)
+        total = self._zero
+        for layer, penalty in penalties_in(scope, list(self._owners)):
+            summed = self._executor.traits(self._owners[layer], self._training).penalty == "sum"
+            total += keras_fit.penalty_term(self._model, penalty) * (1.0 if summed else share)
+        return values, total, {key: scope.state_mapping[key] for key in state}
+
+    def _outputs(self, values: Mapping[int, Any]) -> list[Any]:
+        return [values[value_id] for value_id in self._graph.outputs]
+
+    def _loss(
+        self, targets: Any, outputs: list[Any], weights: Any, share: Any, state: Tensors
+    ) -> tuple[tf.Tensor, tf.Tensor, Tensors]:
+        """The loss times these rows' mass, that mass, and the new state."""
+        compiled, weighting = keras_fit.compiled_loss(self._model), self._objective.weighting
+        mass = self._zero + (1.0 if weighting == "sum" else share)
+        if compiled is None:
+            return self._zero, mass, state
+        with self._snapshot.scope(state) as scope:  # a loss may read weights, and keep state
+            loss = compiled(targets, self._graph.pack_outputs(outputs), weights)
+            if weighting == "masked":
+                mass *= kept_share(keras_fit.resolved_losses(self._model)[0], targets, outputs[0])
+        loss = tf.cast(loss, mass.dtype) * mass
+        return loss, mass, {key: scope.state_mapping[key] for key in state}
+
+    def _measure(self, targets: Any, outputs: list[Any], weights: Any) -> None:
+        if (metrics := keras_fit.compiled_metrics(self._model)) is not None:
+            metrics.update_state(targets, self._graph.pack_outputs(outputs), weights)
+
+    def _regularized(
+        self, loss: tf.Tensor, gradients: Tensors, state: Tensors
+    ) -> tuple[tf.Tensor, Tensors]:
+        regularized = [w for w in self._model.trainable_weights if w.regularizer is not None]
+        penalties, seeds = [], []
+        with self._tape() as tape, self._snapshot.scope(state):
+            for weight in regularized:
+                penalty = weight.regularizer(keras_api.current_value(weight))
+                penalties.append(keras_fit.penalty_term(self._model, penalty))
+                if not self._factored.hold_back(gradients.get(id(weight)), penalties[-1]):
+                    seeds.append((penalties[-1], self._scale))
+        gradients = _merged(gradients, gradients_of(tape, seeds, self._weights))
+        return tf.add_n([loss, *penalties]), gradients
+
+
+def head_layer(layer: keras.Layer) -> keras.Layer:
+    """What a head applies to each position."""
+    return layer.layer if isinstance(layer, keras.layers.TimeDistributed) else layer
+
+
+def _positions(features: tf.Tensor, mask: Any, targets: Any, weights: Any) -> list[Any]:
+    """Flatten batch and time into one axis, in the features, mask, targets and weights."""
+    lead = features.shape.rank - 1
+    sizes = [size_of(features, axis) for axis in range(lead)]
+    (targets,), (weights,) = keras.tree.flatten(targets), keras.tree.flatten(weights)
+    if weights is not None:
+        padded = [size_of(weights, a) if a < weights.shape.rank else 1 for a in range(lead)]
+        weights = tf.broadcast_to(tf.reshape(weights, padded), sizes)
+
+    def flattened(tensor: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(tensor, [-1, *(size_of(tensor, a) for a in range(lead, tensor.ndim))])
+
+    return [None if t is None else flattened(t) for t in (features, mask, targets, weights)]
+
+
+def _scaled(gradient: Any, factor: tf.Tensor) -> Any:
+    if isinstance(gradient, tf.Tensor):
+        return gradient * tf.cast(factor, gradient.dtype)
+    if isinstance(gradient, tf.IndexedSlices):
+        values = _scaled(gradient.values, factor)
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    return gradient and FactoredKernels.scaled(gradient, factor)
+
+
+def _merged(gradients: Tensors, more: Tensors) -> Tensors:
+    merged = dict(gradients)
+    for key, gradient in more.items():
+        if merged.get(key) is None:
+            merged[key] = gradient
+        elif all(isinstance(each, tf.IndexedSlices) for each in (merged[key], gradient)):
+            pair = (merged[key], gradient)
+            indices = tf.concat([tf.cast(each.indices, tf.int64) for each in pair], axis=0)
+            values = tf.concat([each.values for each in pair], axis=0)
+            merged[key] = tf.IndexedSlices(values, indices, gradient.dense_shape)
+        elif gradient is not None:
+            merged[key] = tf.convert_to_tensor(merged[key]) + tf.convert_to_tensor(gradient)
+    return merged

@@ -1,0 +1,1 @@
+"""Loops over micro-batches, tiles and chunks of tensors."""

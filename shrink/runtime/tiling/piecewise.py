@@ -1,0 +1,245 @@
+"""Runs a function piece by piece, forwards and backwards, with the whole's exact result.
+
+BatchNormalization needs the mean and variance of the whole. They are extra inputs of a piece, and
+each level of normalisation takes one pass over the pieces to gather them. Backwards, each level
+takes one more pass to gather their gradients. With those, a normalised tensor x of n elements a
+channel receives (d_mean + 2 d_variance (x - mean)) / n on top of its ordinary gradient.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from shrink.internals import tf_api
+from shrink.runtime.snapshot import (
+    Bundle,
+    Snapshot,
+    after_softmaxes,
+    barrier,
+    gradients_of,
+    ops_made,
+)
+from shrink.runtime.tiling.grid import Piece, Placement, fold, zeros_after
+from shrink.runtime.tiling.windows import Division, size_of
+
+Moments = tuple[tf.Tensor, tf.Tensor]
+_DRAWS_PER_PIECE = 4096  # how far apart the pieces' seeds are
+
+
+@dataclass(frozen=True, eq=False)
+class Statistic:
+    """A BatchNormalization call inside the function."""
+
+    layer: keras.layers.BatchNormalization
+    placement: Placement  # of its input
+
+    def other_axes(self, rank: int) -> list[int]:
+        return [axis for axis in range(rank) if axis != self.layer.axis % rank]
+
+    def spread(self, vector: tf.Tensor, rank: int) -> tf.Tensor:
+        return tf.reshape(vector, [1 if a in self.other_axes(rank) else -1 for a in range(rank)])
+
+
+# Given a piece, its inputs and the moments known so far, returns the outputs (unless a moment is
+# missing) and the input of each BatchNormalization that it reached.
+Body = Callable[
+    [Piece, list[Any], Mapping[Statistic, Moments]], tuple[list[Any], dict[Statistic, tf.Tensor]]
+]
+
+
+@dataclass
+class Piecewise:
+    body: Body
+    divisions: Mapping[int, Division]
+    input_placements: Sequence[Placement]
+    # Pieces of an output are added together along the axes on which it has no place.
+    output_placements: Sequence[Placement]
+    variables: Sequence[keras.Variable]
+    levels: Sequence[Sequence[Statistic]] = ()
+    # Overlapping windows share their seeds: their layers draw by position.
+    seeds_differ: bool = True
+    moments: dict[Statistic, Moments] = field(default_factory=dict)
+
+    def __call__(
+        self, inputs: Sequence[Any], forward: Callable[[], Any] | None = None
+    ) -> list[Any]:
+        """With `forward`, which gives the outputs at once, only the gradients come in pieces."""
+        self._given, self._snapshot = Bundle(inputs), Snapshot(self.variables)
+        self._count = math.prod(division.count for division in self.divisions.values())
+        self._weights = self._snapshot.watched()
+        parts = self._given.parts
+        self._wanted = [index for index, part in enumerate(parts) if tf_api.is_watched(part)]
+        self._elements: dict[Statistic, tf.Tensor] = {}
+        with tf_api.unrecorded():
+            for level in self.levels:
+                self._gather_moments(level)
+            if forward:
+                results = Bundle(forward())
+                outputs = results.parts
+            else:
+                results, outputs = self._forward()
+        floats = [output for output in outputs if output.dtype.is_floating]
+        sources = [*(parts[index] for index in self._wanted), *self._weights.values()]
+        tf_api.record_gradient(floats, sources, self._backward)
+        return results.rebuild(outputs)
+
+    def _cut(self, number: Any, parts: Sequence[tf.Tensor]) -> tuple[Piece, list[tf.Tensor]]:
+        piece = Piece(self.divisions, number)
+        placements = _for_parts(self._given, self.input_placements)
+        return piece, [piece.take(*pair) for pair in zip(parts, placements, strict=True)]
+
+    def _run(
+        self, piece: Piece, parts: Sequence[tf.Tensor], moments: Mapping[Statistic, Moments]
+    ) -> tuple[Bundle, dict[Statistic, tf.Tensor]]:
+        self._rebuilt = self._given.rebuild(parts)
+        with self._snapshot.scope(self._seeds(piece.number if self.seeds_differ else 0)):
+            outputs, normalized = self.body(piece, self._rebuilt, moments)
+        return Bundle(outputs), normalized
+
+    def _seeds(self, number: Any) -> dict[int, tf.Tensor]:
+        return {
+            key: seed + tf.cast(number, seed.dtype) * tf.constant([0, _DRAWS_PER_PIECE], seed.dtype)
+            for key, seed in self._snapshot.seeds.items()
+        }
+
+    def _gather_moments(self, level: Sequence[Statistic]) -> None:
+        def step(number: tf.Tensor, totals: list[Any]) -> list[Any]:
+            piece, parts = self._cut(number, self._given.parts)
+            _, normalized = self._run(piece, parts, self.moments)
+            return [
+                _merge_moments(total, piece, statistic, normalized[statistic])
+                for statistic, total in zip(level, totals, strict=True)
+            ]
+
+        zeros = [tf.zeros(s.layer.moving_mean.shape, s.layer.moving_mean.dtype) for s in level]
+        totals = fold(self._count, step, [(tf.zeros((), z.dtype), z, z) for z in zeros])
+        for statistic, (elements, mean, squares) in zip(level, totals, strict=True):
+            self._elements[statistic] = elements
+            self.moments[statistic] = (mean, squares / elements)
+
+    def _forward(self) -> tuple[Bundle, list[tf.Tensor]]:
+        # Only the shapes of this first run are used, so the graph optimiser drops it.
+        results, _ = self._run(*self._cut(0, self._given.parts), self.moments)
+        self._given.follow_masks(self._rebuilt)
+        placements = _for_parts(results, self.output_placements)
+
+        def step(number: tf.Tensor, wholes: list[tf.Tensor]) -> list[tf.Tensor]:
+            piece, parts = self._cut(number, self._given.parts)
+            made = self._run(piece, parts, self.moments)[0].parts
+            return [
+                piece.add(whole, piece.keep_owned(part, placement), placement)
+                for whole, part, placement in zip(wholes, made, placements, strict=True)
+            ]
+
+        after = [*self._given.parts, *(variance for _, variance in self.moments.values())]
+        wholes = [
+            zeros_after(part, {axis: extent.size for axis, extent in placement.items()}, after)
+            for part, placement in zip(results.parts, placements, strict=True)
+        ]
+        outputs = [tf.identity(output) for output in fold(self._count, step, wholes)]
+        self._snapshot.commit(self._seeds(self._count))
+        return results, outputs
+
+    def _backward(self, *incoming: tf.Tensor | None) -> list[tf.Tensor | None]:
+        held = barrier([*incoming, *self._given.parts])
+        gradients, parts = held[: len(incoming)], held[len(incoming) :]
+        moment_gradients: dict[Statistic, Moments] = {}
+        for level in reversed(self.levels):
+            moment_gradients |= self._gather_moment_gradients(
+                level, parts, gradients, moment_gradients
+            )
+        placements = _for_parts(self._given, self.input_placements)
+        placements = [placements[index] for index in self._wanted] + [{}] * len(self._weights)
+        connected: list[bool] = []
+
+        def step(number: tf.Tensor, totals: list[tf.Tensor]) -> list[tf.Tensor]:
+            piece, cut = self._cut(number, parts)
+            sources = [*(cut[index] for index in self._wanted), *self._weights.values()]
+            found = self._backpropagate(piece, cut, sources, gradients, moment_gradients)
+            connected[:] = [gradient is not None for gradient in found]
+            return [
+                total if gradient is None else piece.add(total, tf.convert_to_tensor(gradient), at)
+                for total, gradient, at in zip(totals, found, placements, strict=True)
+            ]
+
+        after = [
+            g
+            for g in (*gradients, *tf.nest.flatten(list(moment_gradients.values())))
+            if isinstance(g, tf.Tensor)
+        ]
+        sources = [*(parts[index] for index in self._wanted), *self._weights.values()]
+        totals = fold(self._count, step, [zeros_after(source, after=after) for source in sources])
+        return [total if used else None for total, used in zip(totals, connected, strict=True)]
+
+    def _gather_moment_gradients(
+        self,
+        level: Sequence[Statistic],
+        parts: Sequence[tf.Tensor],
+        gradients: Sequence[tf.Tensor | None],
+        later: Mapping[Statistic, Moments],
+    ) -> dict[Statistic, Moments]:
+        sources = [moment for statistic in level for moment in self.moments[statistic]]
+
+        def step(number: tf.Tensor, totals: list[tf.Tensor]) -> list[tf.Tensor]:
+            found = self._backpropagate(*self._cut(number, parts), sources, gradients, later)
+            return [t if g is None else t + g for t, g in zip(totals, found, strict=True)]
+
+        totals = fold(self._count, step, [tf.zeros_like(source) for source in sources])
+        return dict(zip(level, zip(totals[::2], totals[1::2], strict=True), strict=True))
+
+    def _backpropagate(
+        self,
+        piece: Piece,
+        parts: Sequence[tf.Tensor],
+        sources: list[tf.Tensor],
+        gradients: Sequence[tf.Tensor | None],
+        moment_gradients: Mapping[Statistic, Moments],
+    ) -> list[Any]:
+        with tf.GradientTape(watch_accessed_variables=False) as tape, ops_made("Softmax") as made:
+            tape.watch(sources)
+            results, normalized = self._run(piece, parts, self.moments)
+            targets = [tf.identity(part) for part in results.parts]
+            normalized = {key: tf.identity(normalized[key]) for key in moment_gradients}
+        placed = zip(targets, _for_parts(results, self.output_placements), strict=True)
+        floats = [(target, at) for target, at in placed if target.dtype.is_floating]
+        seeds = [
+            (target, piece.keep_owned(piece.take(tf.convert_to_tensor(gradient), at), at))
+            for (target, at), gradient in zip(floats, gradients, strict=True)
+            if gradient is not None
+        ]
+        for statistic, (d_mean, d_variance) in moment_gradients.items():
+            x, elements = normalized[statistic], self._elements[statistic]
+            mean, shift, slope = (
+                statistic.spread(vector, x.shape.rank)
+                for vector in (self.moments[statistic][0], d_mean, 2 * d_variance)
+            )
+            gradient = shift / elements + slope / elements * (tf.cast(x, mean.dtype) - mean)
+            seeds.append((x, piece.keep_owned(tf.cast(gradient, x.dtype), statistic.placement)))
+        incoming = after_softmaxes(made, [gradient for _, gradient in seeds])
+        return list(gradients_of(tape, zip((t for t, _ in seeds), incoming, strict=True), sources))
+
+
+def _for_parts(bundle: Bundle, placements: Sequence[Placement]) -> list[Placement]:
+    """Masks and logits lie where their tensor does."""
+    return [placements[owner] for owner in bundle.owners]
+
+
+def _merge_moments(
+    totals: tuple[tf.Tensor, tf.Tensor, tf.Tensor], piece: Piece, statistic: Statistic, x: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """Chan's pairwise update, which stays accurate when the mean dwarfs the spread."""
+    elements, mean, squares = totals
+    x, rank, placement = tf.cast(x, mean.dtype), x.shape.rank, statistic.placement
+    axes, mask = statistic.other_axes(rank), piece.owned(x, placement)
+    count = math.prod(tf.cast(size_of(x, axis), mean.dtype) for axis in axes)
+    if mask is not None:
+        count = tf.round(count * tf.reduce_mean(tf.cast(mask, mean.dtype)))
+    own_mean = tf.math.divide_no_nan(tf.reduce_sum(piece.keep_owned(x, placement), axes), count)
+    deviations = tf.math.squared_difference(x, statistic.spread(own_mean, rank))
+    own_squares = tf.reduce_sum(piece.keep_owned(deviations, placement), axes)
+    share, gap = tf.math.divide_no_nan(count, elements + count), own_mean - mean
+    return elements + count, mean + gap * share, squares + own_squares + gap**2 * elements * share

@@ -1,0 +1,1 @@
+"""Optimizer updates in place, a block of rows at a time."""
