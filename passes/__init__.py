@@ -1,1 +1,1 @@
-"""The built-in passes, one a file. Installed as `shrink.passes`."""
+"""The built-in passes, each in a file or a small folder. Installed as `shrink.passes`."""

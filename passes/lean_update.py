@@ -1,18 +1,29 @@
-"""Update large weights in place, in blocks, so that a step needs little beyond its state."""
+"""lean-update: update large weights in place, so that a step needs little beyond its state."""
 
-from dataclasses import replace
+import dataclasses
+from collections.abc import Iterator, Sequence
 
+from shrink.ir.shapes import ShapeInfo
 from shrink.ir.workload import Workload
-from shrink.pass_api.passes import ModelPass
-from shrink.pass_api.rewrites import Alternatives, Declined, Rewrite
+from shrink.pass_api import Block, Declined, Rewrite, ScheduleOptions, SchedulePass
+from shrink.pass_api.costs import LayerProfile
+from shrink.pass_api.passes import Pass
+from shrink.pass_api.schedules import StepOption
+from shrink.runtime.plan import Schedule
+from shrink.runtime.scheduling.factored import factorable_nodes
 from shrink.runtime.scheduling.lean_update import is_large, why_not_in_blocks
 
+_LEAST_SHARE = 1 / 20  # of the resident memory. A smaller gradient is not worth solving again for.
 
-class LeanUpdate(ModelPass):
+
+class LeanUpdate(SchedulePass):
     name = "lean-update"
-    tier = "exact"
+    after = ("recompute",)
 
-    def propose(self, workload: Workload) -> Alternatives | Declined:
+    def why_not_with_own_step(self, workload: Workload) -> str:
+        return Pass.why_not_with_own_step(self, workload)  # that step updates the weights itself
+
+    def propose(self, workload: Workload, shapes: ShapeInfo) -> ScheduleOptions | Declined:
         layers = tuple(
             layer.name
             for layer in workload.model.layers
@@ -26,8 +37,26 @@ class LeanUpdate(ModelPass):
             return Declined("replicas add up whole gradients before any weight may change")
         if reason := why_not_in_blocks(workload.optimizer):
             return Declined(reason)
-        summary = "Large weights are updated in place, a block of rows at a time."
-        return Alternatives([Rewrite(self.name, self.tier, layers, summary)])
+        if reason := shapes.objective.obstacle:
+            return Declined(f"the model takes Keras's own step, as {reason}")
+        factored = frozenset(map(shapes.nodes.index, factorable_nodes(shapes.graph)))
+        return _InPlaceUpdate(layers, factored)
 
-    def apply(self, workload: Workload, rewrite: Rewrite, *, values: bool) -> Workload:
-        return replace(workload, lean_update=True)
+
+class _InPlaceUpdate(ScheduleOptions):
+    def __init__(self, names: tuple[str, ...], factored: frozenset[int]) -> None:
+        """Outside blocks and loops, the `factored` nodes' kernel gradients stay two factors."""
+        self._names, self._factored = names, factored
+
+    def steps(self, profile: LayerProfile, step: StepOption) -> Iterator[StepOption]:
+        largest = max(node.weight_gradients for node in profile.high.nodes)
+        if largest > _LEAST_SHARE * profile.resident_bytes:
+            yield dataclasses.replace(
+                step.changed_by(LeanUpdate.name, lean_update=True),
+                update_copies=1,
+                pinned=frozenset() if step.accumulates else self._factored,
+            )
+
+    def describe(self, schedule: Schedule, blocks: Sequence[Block]) -> Rewrite:
+        text = "Large weights are updated in place, a block of rows at a time."
+        return Rewrite(LeanUpdate.name, "exact", self._names, text)

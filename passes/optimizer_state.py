@@ -1,10 +1,11 @@
-"""Keep the moments of Adam, AdamW and RMSprop in 8 bits."""
+"""optimizer-state: keep the moments of Adam, AdamW and RMSprop in 8 bits."""
 
 from dataclasses import replace
 
 from shrink.ir.workload import Workload
 from shrink.pass_api.passes import ModelPass
 from shrink.pass_api.rewrites import Alternatives, Declined, Rewrite
+from shrink.runtime.model import has_own_compile
 from shrink.runtime.optimizers import is_compacted, why_not_compact
 
 
@@ -12,6 +13,10 @@ class OptimizerState(ModelPass):
     name = "optimizer-state"
     tier = "approximate"
     after = ("float16",)
+
+    def why_not_with_own_step(self, workload: Workload) -> str:
+        # Only `compile` swaps the optimizer, so the step itself is no obstacle.
+        return super().why_not_with_own_step(workload) if has_own_compile(workload.subject) else ""
 
     def propose(self, workload: Workload) -> Alternatives | Declined:
         if reason := why_not_compact(workload.optimizer):

@@ -1,20 +1,51 @@
-"""recompute: keep a segment's inputs, and run it again when its gradients are due."""
+"""recompute: gradient checkpointing. Keep a segment's inputs, and rerun it for its gradients."""
+
+from collections.abc import Callable, Iterator, Sequence
 
 from shrink.ir.shapes import ShapeInfo
 from shrink.ir.workload import Workload
-from shrink.pass_api.passes import SchedulePass
-from shrink.pass_api.rewrites import Declined
-from shrink.planner.offers import Recomputation
+from shrink.pass_api import Block, BlockOption, Declined, Rewrite, ScheduleOptions, SchedulePass
+from shrink.pass_api.schedules import ParetoPoint, StepCosts
+from shrink.runtime.plan import Schedule
+
+from ._loops import layers_in, span_of
 
 
 class Recompute(SchedulePass):
     name = "recompute"
+    after = ("tile",)
 
-    def propose(self, workload: Workload, layout: ShapeInfo) -> Recomputation | Declined:
-        if len(layout.nodes) == 1:
+    def propose(self, workload: Workload, shapes: ShapeInfo) -> ScheduleOptions | Declined:
+        if len(shapes.nodes) == 1:
             return Declined("the model is a single layer, or subclassed: it has no segments")
-        reasons = [layout.executor.effects(node).why_not_replayable for node in layout.nodes]
+        reasons = [shapes.executor.effects(node).why_not_replayable for node in shapes.nodes]
         nodes = frozenset(index for index, reason in enumerate(reasons) if not reason)
         if not nodes:
-            return Declined(f"no layer can run twice. '{layout.nodes[0].name}': {reasons[0]}")
-        return Recomputation(nodes)
+            return Declined(f"no layer can run twice. '{shapes.nodes[0].name}': {reasons[0]}")
+        return _Checkpoints(shapes, nodes)
+
+    def obstacles(self, workload: Workload, shapes: ShapeInfo) -> Iterator[str]:
+        for node in shapes.nodes if len(shapes.nodes) > 1 else ():
+            if reason := shapes.executor.effects(node).why_not_replayable:
+                yield f"The layer '{node.name}' cannot be recomputed: {reason}."
+
+
+class _Checkpoints(ScheduleOptions):
+    def __init__(self, shapes: ShapeInfo, nodes: frozenset[int]) -> None:
+        self._shapes, self.nodes = shapes, nodes
+
+    def blocks_around(
+        self, costs: StepCosts, start: int, stop: int, inner: Callable[[], list[ParetoPoint]]
+    ) -> Iterator[BlockOption]:
+        plain = costs.spans.plain(start, stop)
+        if plain.live_out >= plain.retained:  # it has no residuals to drop
+            return
+        # The segment's weight gradients are all made before any is applied.
+        held, again = costs.spans.weight_gradients(start, stop), costs.spans.forward(start, stop)
+        for peak, seconds, blocks in inner():
+            yield BlockOption(Block("recompute", start, stop, blocks), peak + held, seconds + again)
+
+    def describe(self, schedule: Schedule, blocks: Sequence[Block]) -> Rewrite:
+        what = f"{len(blocks)} segments" if len(blocks) > 1 else span_of(self._shapes, blocks[0])
+        text = f"Runs {what} again in the backward pass."
+        return Rewrite(Recompute.name, "exact", layers_in(self._shapes, blocks), text)

@@ -1,88 +1,111 @@
-"""tile: run stretches of spatially local layers one window at a time, with halos."""
+"""tile: run stretches of spatially local layers one tile at a time.
+
+Each tile has a halo as wide as the stretch's receptive field, so the result is that of the whole.
+"""
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from shrink.ir.shapes import ShapeInfo
 from shrink.ir.workload import Workload
-from shrink.pass_api.passes import SchedulePass
-from shrink.pass_api.rewrites import Declined
-from shrink.planner.offers import Tiling, Windows
+from shrink.pass_api import Block, BlockOption, Declined, Rewrite, ScheduleOptions, SchedulePass
+from shrink.pass_api.schedules import StepCosts
 from shrink.runtime.analysis.locality import is_spatial, links_along
+from shrink.runtime.plan import Schedule
 from shrink.runtime.scheduling.split import is_bare_convolution, may_split
 from shrink.runtime.tiling.windows import Extent, divide, measure
 
-_MOST_WINDOWS = 4096
-_MOST_REDUNDANCY = 6  # the windows' total area, over the whole's
-_GROWTH = 1.4  # of an axis's number of windows from one option to the next
-_STRIDED = 0.08  # the waste that a cut on a later axis adds, whose windows are not contiguous
+from ._loops import Tiles, layers_in, span_of, split_blocks, summary
+
+_MOST_TILES = 4096
+_MOST_REDUNDANCY = 6  # the tiles' total area, over the whole's
+_GROWTH = 1.4  # of an axis's number of tiles from one option to the next
+_STRIDED = 0.08  # the waste that a cut on a later axis adds, whose tiles are not contiguous
 
 
 class Tile(SchedulePass):
     name = "tile"
+    after = ("chunk",)
 
-    def propose(self, workload: Workload, layout: ShapeInfo) -> Tiling | Declined:
-        executor = layout.executor
+    def propose(self, workload: Workload, shapes: ShapeInfo) -> ScheduleOptions | Declined:
+        executor = shapes.executor
         nodes = frozenset(
             index
-            for index, node in enumerate(layout.nodes)
+            for index, node in enumerate(shapes.nodes)
             if executor.local(node) and may_split(node, executor.traits(node), True)
         )
         if not nodes:
             return Declined("no layer works on each neighbourhood of an image or signal alone")
-        reach = functools.cache(executor.longest_stretch)
-
-        @functools.cache
-        def windows(start: int, stop: int) -> list[Windows]:
-            return list(_windows(layout, start, stop)) if stop <= reach(start) else []
-
-        bare = frozenset(index for index in nodes if is_bare_convolution(layout.nodes[index]))
-        return Tiling(nodes, windows, bare)
+        return _Tilings(shapes, nodes)
 
 
-def _windows(layout: ShapeInfo, start: int, stop: int) -> Iterator[Windows]:
-    """Ever smaller windows, each time cut on the axis where that wastes least."""
-    graph, nodes = layout.graph, layout.nodes[start:stop]
-    locals_ = [local for node in nodes if (local := layout.executor.local(node))]
-    taken = [
+class _Tilings(ScheduleOptions):
+    def __init__(self, shapes: ShapeInfo, nodes: frozenset[int]) -> None:
+        self._shapes, self.nodes = shapes, nodes
+        self._longest = functools.cache(shapes.executor.longest_stretch)
+        self._tilings = functools.cache(lambda start, stop: list(_tilings(shapes, start, stop)))
+
+    def blocks(self, costs: StepCosts, start: int, stop: int) -> Iterable[BlockOption]:
+        if stop > self._longest(start):
+            return ()
+        # One row at a time wastes no halo, so it comes first where it is legal.
+        by_rows = costs.legal.get("microbatch", frozenset()).issuperset(range(start, stop))
+        splits = [(1 if by_rows else costs.rows, tiles) for tiles in self._tilings(start, stop)]
+        is_bare = stop == start + 1 and is_bare_convolution(self._shapes.nodes[start])
+        return split_blocks(costs, start, stop, splits, runs_once=is_bare)
+
+    def describe(self, schedule: Schedule, blocks: Sequence[Block]) -> Rewrite:
+        def part(block: Block) -> str:
+            sides = "×".join(str(side or "all") for side in block.tile)  # noqa: RUF001
+            return f"{span_of(self._shapes, block)} in tiles of {sides}"
+
+        text = summary([part(block) for block in blocks])
+        return Rewrite(Tile.name, "exact", layers_in(self._shapes, blocks), text)
+
+
+def _tilings(shapes: ShapeInfo, start: int, stop: int) -> Iterator[Tiles]:
+    """Ever smaller tiles, each time cut on the axis where that wastes least."""
+    graph, nodes = shapes.graph, shapes.nodes[start:stop]
+    locals_ = [local for node in nodes if (local := shapes.executor.local(node))]
+    live_in = [
         value_id
         for value_id in graph.boundary(start, stop)[0]
         if is_spatial(graph.tensors[value_id])
     ]
-    ladders = []
+    cuts = []
     for axis in range(len(locals_[0].reaches)):
-        sizes = {value_id: layout.specs[value_id].shape[axis + 1] for value_id in taken}
+        sizes = {value_id: shapes.specs[value_id].shape[axis + 1] for value_id in live_in}
         extents = measure(links_along(axis, nodes, locals_, graph), sizes)
         if extents is None:
             return
-        ladders.append(_cuts(set(extents.values())))
-    chosen = [ladder.pop(0) for ladder in ladders]
-    while open_axes := [axis for axis, ladder in enumerate(ladders) if ladder]:
-        axis = min(open_axes, key=lambda a: _waste(chosen[a], ladders[a][0]) + _STRIDED * a)
-        chosen[axis] = ladders[axis].pop(0)
+        cuts.append(_cuts(set(extents.values())))
+    chosen = [finer.pop(0) for finer in cuts]
+    while open_axes := [axis for axis, finer in enumerate(cuts) if finer]:
+        axis = min(open_axes, key=lambda a: _waste(chosen[a], cuts[a][0]) + _STRIDED * a)
+        chosen[axis] = cuts[axis].pop(0)
         count, share = (
-            math.prod(cut.count for cut in chosen),
+            math.prod(cut.number for cut in chosen),
             math.prod(cut.share for cut in chosen),
         )
-        if count > _MOST_WINDOWS or count * share > _MOST_REDUNDANCY:
+        if count > _MOST_TILES or count * share > _MOST_REDUNDANCY:
             return
-        yield Windows(tuple(cut.tile[0] for cut in chosen), count, share)
+        yield Tiles(tuple(cut.sides[0] for cut in chosen), count, share)
 
 
-def _cuts(extents: set[Extent]) -> list[Windows]:
+def _cuts(extents: set[Extent]) -> list[Tiles]:
     finest = max(extents, key=lambda extent: (extent.unit, extent.size))
-    cuts, most = [Windows((None,), 1, 1.0)], finest.size / 2
+    cuts, most = [Tiles((None,), 1, 1.0)], finest.size / 2
     while most >= finest.unit:
         division = divide(extents, math.ceil(most))
         share = division.length(finest) / finest.size
         if share < 0.95 * cuts[-1].share:
-            cuts.append(Windows((division.step * finest.unit,), division.count, share))
+            cuts.append(Tiles((division.step * finest.unit,), division.count, share))
         most /= _GROWTH
     return cuts
 
 
-def _waste(present: Windows, finer: Windows) -> float:
+def _waste(present: Tiles, finer: Tiles) -> float:
     """How much more work a finer cut takes for the memory that it saves."""
-    work = (finer.count * finer.share) / (present.count * present.share)
+    work = (finer.number * finer.share) / (present.number * present.share)
     return math.log(work) / math.log(present.share / finer.share)

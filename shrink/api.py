@@ -1,22 +1,19 @@
 """The public functions. `shrink/__init__.py` loads this module, and TensorFlow, on first use."""
 
 import os
-import tempfile
 import warnings
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import keras
 
-from shrink import card as cards
 from shrink.errors import InputError
 from shrink.internals import deferred
-from shrink.options import Options
-from shrink.pipeline.run import Run
+from shrink.options import DataSource, InputShape, Options
+from shrink.pipeline.run import run
 from shrink.pipeline.sizing import size_up
 from shrink.progress import progress
-from shrink.read.frontend import read_job
+from shrink.read.files.user_code import CustomObjects
 from shrink.read.model import open_model
 from shrink.reporting.estimate import Estimate
 from shrink.reporting.report import Report
@@ -32,14 +29,14 @@ def rewrite(
     budget: str | float | None = None,
     *,
     batch_size: int | None = None,
-    input_shape: Any = None,
-    data: Any = None,
-    validation_data: Any = None,
+    input_shape: InputShape | None = None,
+    data: DataSource | None = None,
+    validation_data: DataSource | None = None,
     device: str = "auto",
     card: str | None = None,
     reserve: str | float | None = None,
-    optimizer: Any = None,
-    loss: Any = None,
+    optimizer: keras.Optimizer | str | None = None,
+    loss: keras.Loss | Callable[..., object] | str | None = None,
     jit_compile: bool | None = None,
     replicas: int | None = None,
     allow: Tier = "structural",
@@ -49,7 +46,7 @@ def rewrite(
     fresh_weights: bool = False,
     validate: bool = True,
     weights: str | os.PathLike[str] | None = None,
-    custom_objects: Any = None,
+    custom_objects: CustomObjects = None,
     trust_code: bool = False,
     mode: str = "train",
     verbose: bool = True,
@@ -65,21 +62,11 @@ def rewrite(
     Raises `BudgetError` if no plan fits, and `ValidationError` if none that fits passes its checks.
     """
     options = Options(**{k: v for k, v in locals().items() if k not in ("model", "budget")})
-    gpu = cards.find(card, options.device, budget)
-    size = cards.resolve_budget(budget, gpu)
     with progress(verbose) as say:
-        job = read_job(model, options, gpu)
-        if mode == "train":
-            return Run(job, size, options, say).finish(in_users_process=True)
-        # Training needs no onnx, which a notebook may be unable to import until it restarts.
-        from shrink.inference.rewrite import plan_inference
-
-        say("Planning and exporting for inference")
-        with tempfile.TemporaryDirectory(prefix="shrink-") as folder:
-            planned = plan_inference(job, size, options, Path(folder, "model.onnx"))
-    for alert in report_in(planned)["warnings"]:
-        warnings.warn(alert, ShrinkWarning, stacklevel=2)
-    return planned
+        rewritten = run(model, budget, options, say)
+    for warning in report_in(rewritten)["warnings"]:
+        warnings.warn(warning, ShrinkWarning, stacklevel=2)
+    return rewritten
 
 
 def estimate(
@@ -87,32 +74,30 @@ def estimate(
     budget: str | float | None = None,
     *,
     batch_size: int | None = None,
-    input_shape: Any = None,
-    data: Any = None,
+    input_shape: InputShape | None = None,
+    data: DataSource | None = None,
     device: str = "auto",
     card: str | None = None,
     mode: str = "train",
     reserve: str | float | None = None,
-    optimizer: Any = None,
-    loss: Any = None,
+    optimizer: keras.Optimizer | str | None = None,
+    loss: keras.Loss | Callable[..., object] | str | None = None,
     jit_compile: bool | None = None,
     replicas: int | None = None,
-    custom_objects: Any = None,
+    custom_objects: CustomObjects = None,
     trust_code: bool = False,
 ) -> Estimate:
     """The peak memory of one step, what takes it, and which cards hold it. Allocates no weights."""
     options = Options(**{k: v for k, v in locals().items() if k not in ("model", "budget")})
-    gpu = cards.find(card, options.device, budget)
-    size = cards.budget_if_any(budget, gpu)
     with progress(False):
-        return size_up(read_job(model, options, gpu, values=False), size, options)
+        return size_up(model, budget, options)
 
 
 def load(
     path: str | os.PathLike[str],
     *,
     weights: str | os.PathLike[str] | None = None,
-    custom_objects: Any = None,
+    custom_objects: CustomObjects = None,
     trust_code: bool = False,
 ) -> keras.Model:
     """Open a rewritten model, or any other that the command reads, as a Keras 3 model."""

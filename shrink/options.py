@@ -1,29 +1,44 @@
 """The options of a rewrite, checked before anything costly happens."""
 
+from __future__ import annotations
+
 import numbers
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from shrink.card import named
 from shrink.errors import InputError
-from shrink.registry import check_names
+from shrink.pass_api.registry import check_names
 from shrink.sizes import parse_size
 from shrink.tiers import TIERS, Tier
+
+if TYPE_CHECKING:  # the command checks its options before it loads TensorFlow
+    import keras
+
+Say = Callable[[str], None]  # tells the user what shrink is doing now
+PathLike = str | os.PathLike[str]
+# One sample's shape as numbers or text, or one for each input, by position or by name.
+InputShape = str | Sequence[object] | Mapping[str, object]
+# A path, arrays, or any data set that `fit` takes. read/data tells which.
+DataSource = object
 
 
 @dataclass
 class Options:
+    """The keywords of `rewrite` and the command's flags: see docs/reference.md."""
+
     batch_size: int | None = None
-    input_shape: Any = None
-    data: Any = None
-    validation_data: Any = None
+    input_shape: InputShape | None = None
+    data: DataSource | None = None
+    validation_data: DataSource | None = None
     device: str = "auto"
     card: str | None = None
     mode: str = "train"
-    reserve: Any = None
-    optimizer: Any = None
-    loss: Any = None
+    reserve: str | float | None = None
+    optimizer: keras.Optimizer | str | None = None
+    loss: keras.Loss | Callable[..., object] | str | None = None
     jit_compile: bool | None = None
     replicas: int | None = None
     allow: Tier = "structural"
@@ -32,8 +47,8 @@ class Options:
     max_quality_loss: float = 0.01
     fresh_weights: bool = False
     validate: bool = True
-    weights: Any = None
-    custom_objects: Any = None
+    weights: PathLike | None = None
+    custom_objects: Mapping[str, object] | PathLike | None = None
     trust_code: bool = False
     verbose: bool = True
 
@@ -59,8 +74,9 @@ class Options:
             or not 0 <= self.max_quality_loss <= 1
         ):
             self._refuse("max_quality_loss", "a fraction such as 0.01")
+        self.reserve_bytes = None
         if self.reserve is not None:
-            self.reserve = parse_size(self.reserve, "reserve", allow_zero=True)
+            self.reserve_bytes = parse_size(self.reserve, "reserve", allow_zero=True)
         if isinstance(self.passes, str):
             self.passes = [name.strip() for name in self.passes.split(",") if name.strip()]
         check_names(self.passes or ())

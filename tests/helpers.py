@@ -13,9 +13,11 @@ from shrink.runtime.model import with_plan
 from shrink.runtime.plan import Plan, Schedule
 
 
-def scheduled(model, *blocks, lean_update=False, **schedule):
+def scheduled(model, *blocks, conv_gradients=None, **schedule):
     order = tuple(node.name for node in Graph(model).nodes)
-    return with_plan(model, Plan(Schedule(blocks, **schedule), order, lean_update=lean_update))
+    return with_plan(
+        model, Plan(Schedule(blocks, conv_gradients=conv_gradients, **schedule), order)
+    )
 
 
 def take_step(model, batch, optimizer, *, mode="graph", free_batch=False, **compile_arguments):

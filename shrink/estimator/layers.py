@@ -1,7 +1,9 @@
 """What each node of a graph costs, for the planner's solver."""
 
 import json
+import math
 import warnings
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -24,6 +26,20 @@ from shrink.runtime.snapshot import Snapshot, gradients_of
 _UPDATE_COPIES = {False: 3.0, True: 1.0}
 
 
+@dataclass(frozen=True)
+class KernelScratch:
+    """What TensorFlow's kernels for one node take while they run."""
+
+    per_row: float = 0
+    unfolded: float = 0  # the CPU's convolution gradients unfold a sample, whatever the batch size
+
+    def __call__(self, rows: float, share: float) -> float:
+        sample = self.unfolded * share
+        # The kernel's gradient fills a working set with samples, and the input's takes one.
+        of_kernel = sample and sample * math.ceil(convolution.WORKING_SET / sample)
+        return rows * share * self.per_row + of_kernel + sample
+
+
 class LayerProfiler:
     """Traces each distinct layer once, also across the versions of a model."""
 
@@ -31,13 +47,17 @@ class LayerProfiler:
         self._profile = profile
         self._known: dict[Any, dict[str, Any]] = {}
 
-    def survey(self, layout: ShapeInfo, batch_size: int, resident_bytes: int) -> LayerProfile:
+    def profile(self, shape_info: ShapeInfo, batch_size: int, resident_bytes: int) -> LayerProfile:
         differentiable: set[int] = set()
-        for node in layout.nodes:
+        for node in shape_info.nodes:
             if _weights(node) or not differentiable.isdisjoint(node.inputs):
-                floats = (s for s in node.outputs if tf.as_dtype(layout.specs[s].dtype).is_floating)
+                floats = (
+                    s for s in node.outputs if tf.as_dtype(shape_info.specs[s].dtype).is_floating
+                )
                 differentiable.update(floats)
-        low, high = (self._chain(layout, n, differentiable) for n in (1, max(layout.rows, 2)))
+        low, high = (
+            self._chain(shape_info, n, differentiable) for n in (1, max(shape_info.rows, 2))
+        )
         profile = self._profile
         return LayerProfile(
             low,
@@ -49,24 +69,26 @@ class LayerProfiler:
             profile.bytes_per_second,
         )
 
-    def _chain(self, layout: ShapeInfo, rows: int, differentiable: set[int]) -> Chain:
+    def _chain(self, shape_info: ShapeInfo, rows: int, differentiable: set[int]) -> Chain:
         def resized(shape: tuple[int, ...]) -> tuple[int, ...]:
-            by_row = shape and shape[0] % layout.rows == 0
-            return (shape[0] // layout.rows * rows, *shape[1:]) if by_row else shape
+            by_row = shape and shape[0] % shape_info.rows == 0
+            return (shape[0] // shape_info.rows * rows, *shape[1:]) if by_row else shape
 
         specs = {
             value_id: ValueSpec(
                 resized(spec.shape), spec.dtype, spec.mask_shape and resized(spec.mask_shape)
             )
-            for value_id, spec in layout.specs.items()
+            for value_id, spec in shape_info.specs.items()
         }
-        costs = [self._cost(node, specs, differentiable) for node in layout.nodes]
+        costs = [self._cost(node, specs, differentiable) for node in shape_info.nodes]
         sizes = {
             value_id: float(specs[value_id].bytes)
-            for node in layout.nodes
+            for node in shape_info.nodes
             for value_id in node.outputs
         }
-        return Chain(costs, sizes, frozenset(differentiable), frozenset(layout.graph.outputs), rows)
+        return Chain(
+            costs, sizes, frozenset(differentiable), frozenset(shape_info.graph.outputs), rows
+        )
 
     def _cost(self, node: Node, specs: dict[int, ValueSpec], differentiable: set[int]) -> NodeCost:
         inputs = tuple(dict.fromkeys(node.inputs))
@@ -77,7 +99,7 @@ class LayerProfiler:
             try:
                 self._known[key] = self._measure(node, inputs, specs, differentiable)
             except (ValueError, tf.errors.InvalidArgumentError):  # it takes one batch size only
-                self._known[key] = {"saved": range(len(value_ids))}
+                self._known[key] = {"saved": range(len(value_ids)), "scratch": KernelScratch()}
         amounts = dict(self._known[key])
         return NodeCost(
             inputs,
@@ -85,20 +107,8 @@ class LayerProfiler:
             tuple(value_ids[position] for position in amounts.pop("saved")),
             weight_gradients=sum(map(variable_bytes, _weights(node))),
             normalizes=takes_batch_statistics(node, True),
-            **amounts | self._own_gradients(node.operation, specs[value_ids[0]].shape),
+            **amounts,
         )
-
-    def _own_gradients(self, layer: Any, shape: tuple[int, ...]) -> dict[str, Any]:
-        if not (self._profile.unfolds and convolution.is_covered(layer)):
-            return {}
-        padded = convolution.padded_bytes(layer, shape[1:-1], shape[-1])
-        if convolution.is_dilated(layer):
-            return {"unfolded": 0, "scratch_per_row": padded}
-        return {
-            "padded_per_row": padded,
-            "least_scratch": convolution.least_scratch(layer, shape[-1]),
-            "mirrors_kernel": convolution.mirrors_kernel(layer, shape),
-        }
 
     def _measure(
         self,
@@ -150,14 +160,13 @@ class LayerProfiler:
         saved += [len(inputs) + i for i in memory.needed_results if i < len(node.outputs)]
         return {
             "saved": saved,
-            "hidden": memory.saved_bytes,
+            "residuals": memory.saved_bytes,
             "forward_work": memory.forward_transient_bytes,
             "backward_work": memory.backward_transient_bytes,
             "forward_seconds": memory.forward_seconds,
             "backward_seconds": memory.backward_seconds,
-            "scratch_per_row": max(growing, default=0),
             # In a composite layer, the kernels that unfold most; of those, the input's gradient.
-            "unfolded": min(sorted(fixed)[-2:], default=0),
+            "scratch": KernelScratch(max(growing, default=0), min(sorted(fixed)[-2:], default=0)),
         }
 
 

@@ -15,9 +15,9 @@ from shrink.internals import deferred, keras_api
 from shrink.ir.data import Data
 from shrink.ir.workload import Device, Shape, Workload
 from shrink.pass_api.passes import ModelPass
+from shrink.pass_api.registry import load_passes
 from shrink.pass_api.rewrites import Alternatives, Declined, Rewrite
 from shrink.read.shapes import with_input_shapes
-from shrink.registry import load_passes
 from shrink.runtime.analysis.traits import traits_of
 
 _SESSION_BYTES = 12_000_000  # an empty session, with its threads

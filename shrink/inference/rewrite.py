@@ -22,7 +22,7 @@ def plan_inference(job: Job, budget: int, options: Options, path: Path) -> keras
         workload.model,
         path,
         budget=budget,
-        reserve=options.reserve,
+        reserve=options.reserve_bytes,
         batch_size=job.batch_size,
         input_shapes=workload.input_shapes,
         device=workload.device,

@@ -22,7 +22,6 @@ def plan_for(workload: Workload, schedule: Schedule) -> Plan:
     return Plan(
         schedule,
         tuple(node.name for node in Graph(workload.model).nodes) if counts_nodes else (),
-        workload.lean_update,
         workload.compact_optimizer,
         workload.loss_scaling,
         inputs=describe_inputs(workload.model.input) if is_called else None,

@@ -11,7 +11,8 @@ import numpy as np
 import scipy.sparse
 
 from shrink.errors import InputError
-from shrink.ir.workload import Shape
+
+Shape = tuple[int, ...]
 
 # A larger array is checked in evenly spread pieces when it is opened, and in full as it is used.
 _CHECKED_BYTES = 256_000_000

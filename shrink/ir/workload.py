@@ -1,22 +1,24 @@
 """A model together with how it is to be trained."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import keras
 
 from shrink.card import Card
-
-if TYPE_CHECKING:
-    from shrink.ir.data import Data
+from shrink.internals import keras_api
+from shrink.ir.data import Data
+from shrink.ir.data import Shape as Shape
 
 Device = Literal["cpu", "gpu"]
-Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Workload:
-    """What a pass reads, and what it returns with `dataclasses.replace`."""
+    """A model, with the optimizer, loss, batch and device that it is to be trained with.
+
+    A pass reads one, and returns another that it made with `dataclasses.replace`.
+    """
 
     # Functional or Sequential. A subclassed model is the single layer of a Functional one.
     model: keras.Model
@@ -28,21 +30,27 @@ class Workload:
     input_shapes: tuple[Shape, ...]  # of one sample, for each of `model.inputs`
     device: Device
     fresh_weights: bool = False
-    data: "Data | None" = None
+    data: Data | None = None
     loss_scaling: bool = False  # scale the loss, with this optimizer and with any later one
-    loss_scaler: Any = None  # the user's LossScaleOptimizer. Only its own settings count.
+    loss_scaler: keras.Optimizer | None = None  # the user's own. Only its settings count.
     compact_optimizer: bool = False  # keep the optimizer's moments in 8 bits
-    lean_update: bool = False
     replicas: int = 1
     # The user's model, where its class has its own `train_step` or the like.
     own_step: keras.Model | None = None
     jit_compile: bool | str = "auto"
-    target_specs: Any = None  # one row's targets as (shape, dtype), where the data says so
-    weight_specs: Any = None  # likewise for the sample weights, with None for an output without
+    # One row's targets as (shape, dtype), where the data says so.
+    target_specs: tuple[tuple[Shape, str], ...] | None = None
+    # Likewise for the sample weights, with None for an output without.
+    weight_specs: tuple[tuple[Shape, str] | None, ...] | None = None
     wraps_call: bool = False  # `model` is one layer: the user's model, which has its own `call`
     # For `own_step`: the data's columns, in the structure in which `fit` would hand them over.
     step_data: Any = None
     card: Card | None = None  # the GPU, where it is in sight or was named
+
+    @property
+    def has_graph(self) -> bool:
+        """Whether the user's model is a graph of layers, with no `call` of its own."""
+        return keras_api.is_stock_graph(self.subject)
 
     @property
     def subject(self) -> keras.Model:

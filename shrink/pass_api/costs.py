@@ -5,51 +5,35 @@ This model only ranks schedules. The chosen one is traced and estimated before i
 
 import dataclasses
 import itertools
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-_SCALED = ("hidden", "forward_work", "backward_work", "forward_seconds", "backward_seconds")
-# As in runtime/convolution.py, which the planner cannot import without TensorFlow.
-_WORKING_SET = 30 * 2**20
-_LEAST_SAVING = 3
+_SCALED = ("residuals", "forward_work", "backward_work", "forward_seconds", "backward_seconds")
 
 
 @dataclass(frozen=True)
 class NodeCost:
-    """One node. Tensors are numbers, and amounts are bytes."""
+    """One call of a layer. Values are named by their ids, and amounts are bytes."""
 
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     saved: tuple[int, ...] = ()  # of those, what its backward pass reads
-    hidden: float = 0  # what else it keeps for that
+    residuals: float = 0  # what else it keeps for that
     forward_work: float = 0
     backward_work: float = 0
     forward_seconds: float = 0
     backward_seconds: float = 0
     weight_gradients: float = 0
-    scratch_per_row: float = 0
-    # The CPU's convolution gradients unfold one sample, whatever the batch size.
-    unfolded: float = 0
-    normalizes: bool = False
-    least_scratch: float = _WORKING_SET  # the kernel's gradient fills this with samples
-    padded_per_row: float = math.inf  # what it copies instead, where that is far less
-    mirrors_kernel: bool = False  # the input's gradient unfolds nothing
-
-    def scratch(self, rows: float, share: float = 1) -> float:
-        """On `share` of each sample."""
-        sample = self.unfolded * share
-        of_kernel = sample and sample * math.ceil(self.least_scratch / sample)
-        padded = rows * share * self.padded_per_row
-        if rows and _LEAST_SAVING * padded <= max(sample, self.least_scratch):
-            of_kernel = padded
-        of_input = 0 if self.mirrors_kernel else sample
-        return rows * share * self.scratch_per_row + of_kernel + of_input
+    normalizes: bool = False  # by the statistics of the batch
+    # What its kernels take while they run on so many rows, and on such a share of each sample.
+    scratch: Callable[[float, float], float] = lambda rows, share: 0
 
 
 @dataclass(frozen=True)
 class Chain:
+    """The model's nodes in the order in which they run, at one number of rows."""
+
     nodes: Sequence[NodeCost]
     sizes: Mapping[int, float]  # of the tensors that nodes make
     differentiable: frozenset[int]
@@ -59,15 +43,19 @@ class Chain:
 
 @dataclass(frozen=True)
 class LayerProfile:
-    """The chain at two batch sizes. Every amount is taken to be linear in the rows."""
+    """What every node costs at two batch sizes. Each amount is taken to be linear in the rows."""
 
     low: Chain
     high: Chain
     batch_size: int
     resident_bytes: int  # weights, optimizer state and the batch
     update_copies: float  # of a weight's gradient that its update takes at once
-    loop_seconds: float  # that one turn of a loop costs
+    loop_seconds: float  # that one iteration of a loop costs
     bytes_per_second: float
+
+    def accumulation_seconds(self, gradient_bytes: float) -> float:
+        """Adding to a sum reads two tensors, and writes one."""
+        return 3 * gradient_bytes / self.bytes_per_second
 
     def at(self, rows: float) -> Chain:
         position = (rows - self.low.rows) / (self.high.rows - self.low.rows)
@@ -89,33 +77,33 @@ class LayerProfile:
 
 
 @dataclass(frozen=True)
-class Plain:
+class PlainCost:
     """A span run as Keras runs it. What earlier spans hold is not counted."""
 
     peak: float  # over its forward and backward passes
     bare_peak: float  # without scratch and the updates' copies
     retained: float  # while later spans run
-    handed: float  # the part of that which later spans read
+    live_out: float  # the part of that which later spans read
 
 
 class Spans:
-    """Costs of the spans of a chain."""
+    """The costs of a chain's spans. A span is the nodes from `start` up to `stop`."""
 
     def __init__(self, chain: Chain, update_bytes: Sequence[float]) -> None:
         self.chain, self._update_bytes = chain, update_bytes
-        nodes, self._plain = chain.nodes, dict[int, list[Plain]]()
+        nodes, self._plain = chain.nodes, dict[int, list[PlainCost]]()
         self._made = {value_id: i for i, node in enumerate(nodes) for value_id in node.outputs}
         self._last = dict(self._made)
         self._last.update({s: i for i, n in enumerate(nodes) for s in n.inputs if s in self._made})
         self._last.update(dict.fromkeys(chain.outputs & self._made.keys(), len(nodes)))
-        # By cut: the tensors that cross it, and their gradients.
-        self.crossing, self.gradients = [0.0], [0.0]
+        # By cut: the bytes of the values that are live there, and of their gradients.
+        self.live_at_cut, self.gradients = [0.0], [0.0]
         self._ending: list[list[int]] = [[] for _ in range(len(nodes) + 1)]
         for value_id, last in self._last.items():
             self._ending[last].append(value_id)
         for index, node in enumerate(nodes):
             made, ended = node.outputs, self._ending[index]
-            self.crossing.append(self.crossing[-1] + self._bytes(made) - self._bytes(ended))
+            self.live_at_cut.append(self.live_at_cut[-1] + self._bytes(made) - self._bytes(ended))
             self.gradients.append(self.gradients[-1] + self._grads(made) - self._grads(ended))
         self._forward = [0.0, *itertools.accumulate(node.forward_seconds for node in nodes)]
         self._backward = [0.0, *itertools.accumulate(node.backward_seconds for node in nodes)]
@@ -134,37 +122,37 @@ class Spans:
         return self._weights[stop] - self._weights[start]
 
     def entering_gradients(self, start: int, stop: int) -> float:
-        """The gradients that a span adds for the tensors that it takes."""
-        taken = {value_id for node in self.chain.nodes[start:stop] for value_id in node.inputs}
+        """The gradients that a span adds for its live-in values."""
+        live_in = {value_id for node in self.chain.nodes[start:stop] for value_id in node.inputs}
         return self._grads(
-            [value_id for value_id in taken if self._made.get(value_id, stop) < start]
+            [value_id for value_id in live_in if self._made.get(value_id, stop) < start]
         )
 
-    def plain(self, start: int, stop: int) -> Plain:
+    def plain(self, start: int, stop: int) -> PlainCost:
         if start not in self._plain:
             self._plain[start] = self._plain_from(start)
         return self._plain[start][stop - start - 1]
 
-    def _plain_from(self, start: int) -> list[Plain]:
+    def _plain_from(self, start: int) -> list[PlainCost]:
         saved: set[int] = set()
         kept = live = live_and_saved = peak = bare_peak = 0.0
         results = []
         for index, node in enumerate(self.chain.nodes[start:], start):
             own = [s for s in set(node.saved) - saved if self._made.get(s, -1) >= start]
             saved.update(own)
-            kept += self._bytes(own) + node.hidden
+            kept += self._bytes(own) + node.residuals
             live += self._bytes(node.outputs)
             live_and_saved += self._bytes(own)
             forward = kept + live - live_and_saved + node.forward_work
             fresh = self._grads([s for s in self._ending[index] if s in node.inputs])
             backward = kept + self.gradients[index + 1] + fresh + node.backward_work
-            extra = node.scratch(self.chain.rows) + self._update_bytes[index]
+            extra = node.scratch(self.chain.rows, 1) + self._update_bytes[index]
             peak = max(peak, forward, backward + extra)
             bare_peak = max(bare_peak, forward, backward)
             ended = [value_id for value_id in self._ending[index] if self._made[value_id] >= start]
             live -= self._bytes(ended)
             live_and_saved -= self._bytes([value_id for value_id in ended if value_id in saved])
-            results.append(Plain(peak, bare_peak, kept + live - live_and_saved, live))
+            results.append(PlainCost(peak, bare_peak, kept + live - live_and_saved, live))
         return results
 
     def _bytes(self, value_ids: Sequence[int]) -> float:

@@ -1,4 +1,4 @@
-"""What passes propose, as plain data."""
+"""What a pass proposes for a model, as plain data."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from shrink.tiers import Tier
 
 @dataclass(frozen=True)
 class Rewrite:
-    """One change to a model."""
+    """One change to a model, as the planner weighs it and the report lists it."""
 
     name: str  # of the pass
     tier: Tier
@@ -20,17 +20,17 @@ class Rewrite:
 
 @dataclass(frozen=True)
 class Alternatives:
-    """A pass's alternatives, least harmful first. The planner takes the first that fits."""
+    """A pass's settings, the mildest first. The planner applies at most one."""
 
     rewrites: Sequence[Rewrite]
-    # True where each rung needs less memory than the one before, so the planner may bisect.
+    # Each needs less memory than the one before, so the planner may bisect.
     descending: bool = True
-    # True where the later rungs save no more than the first, and serve only once it is refused.
+    # The later ones save no more than the first, and serve only once validation has refused it.
     fallbacks: bool = False
 
 
 @dataclass(frozen=True)
 class Declined:
-    """Why a pass has nothing to offer."""
+    """Why a pass cannot help this model. The report shows the reason."""
 
     reason: str

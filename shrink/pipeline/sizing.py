@@ -2,18 +2,24 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
+import keras
+
 from shrink import card
+from shrink.estimator.simulate import Simulation
 from shrink.estimator.step import estimate_step, profile_of
 from shrink.ir.workload import Device, Workload
 from shrink.options import Options
-from shrink.pipeline.bench import Bench
-from shrink.pipeline.planning import on_one_device, reserve_for, undistributed
-from shrink.planner.ladder import Planner
+from shrink.pipeline.budget import reserve_for
+from shrink.pipeline.cost_model import CostModel
+from shrink.pipeline.one_device import on_one_device, undistributed
+from shrink.pipeline.pass_manager import PassManager
+from shrink.planner.policy import TierPolicy
 from shrink.progress import progress
-from shrink.read.frontend import Job
+from shrink.read.frontend import Job, read_job
 from shrink.reporting.contents import FORMAT, heaviest_layers
 from shrink.reporting.estimate import Estimate
 
@@ -23,11 +29,15 @@ _LARGEST_BATCH = 2**24
 _MOST_TRACES = 10
 
 
-def size_up(job: Job, budget: int | None, options: Options) -> Estimate:
+def size_up(
+    source: keras.Model | str | os.PathLike[str], size: str | float | None, options: Options
+) -> Estimate:
+    gpu = card.find(options.card, options.device, size)
+    budget, job = card.budget_if_any(size, gpu), read_job(source, options, gpu, values=False)
     sizer = (_Training if options.mode == "train" else _Inference)(job, options)
     found, workload = on_one_device(sizer.now), job.workload
     reserve = None if budget is None else sizer.reserve(budget, workload)
-    demand = on_one_device(lambda: sizer.peak_at(workload.batch_size))
+    demand = on_one_device(sizer.peak_at, workload.batch_size)
     contents = {
         "format": FORMAT,
         "model": job.opened.model.name,
@@ -62,7 +72,7 @@ def size_up(job: Job, budget: int | None, options: Options) -> Estimate:
         limits = {n: n * 10**9 - sizer.reserve(n * 10**9, anywhere) for n in CARD_GIGABYTES}
         peaks = dict(zip(("as_is", "exact", "at_all"), sizer.least(limits[4]), strict=True))
         return [
-            {"gigabytes": size, **{way: peak <= limit for way, peak in peaks.items()}}
+            {"gigabytes": size, **{key: peak <= limit for key, peak in peaks.items()}}
             for size, limit in limits.items()
         ]
 
@@ -98,33 +108,32 @@ def largest_within(limit: int, peak_at: Callable[[int], int], known: dict[int, i
 
 class _Training:
     def __init__(self, job: Job, options: Options) -> None:
-        self._job, self._options = job, options
-        self._bench = functools.cache(self._bench_for)
+        self._options, self._workload = options, on_one_device(undistributed, job.workload)
+        self._costs = functools.cache(self._cost_model)
 
-    def _bench_for(self, device: Device) -> Bench:
-        workload = dataclasses.replace(undistributed(self._job.workload), device=device)
-        return Bench(workload, self._options, lambda message: None)
+    def _cost_model(self, device: Device) -> CostModel:
+        manager = PassManager(dataclasses.replace(self._workload, device=device), self._options)
+        return CostModel(manager, self._options, lambda message: None)
 
-    def now(self) -> Any:
-        return self._bench(self._job.workload.device).before
+    def now(self) -> Simulation:
+        return self._costs(self._workload.device).before
 
     def reserve(self, budget: int, workload: Workload) -> int:
         return reserve_for(budget, workload, self._options)
 
     def peak_at(self, rows: int) -> int:
-        bench: Bench = self._bench(self._job.workload.device)
-        workload = bench.variant(()).workload
+        costs, workload = self._costs(self._workload.device), self._workload
         if rows == workload.batch_size:
-            return bench.demand(bench.before)
-        return bench.demand(estimate_step(dataclasses.replace(workload, batch_size=rows)))
+            return costs.demand(costs.before)
+        return costs.demand(estimate_step(dataclasses.replace(workload, batch_size=rows)))
 
     def least(self, enough: int) -> tuple[int, int, int]:
         """On a GPU: as it is, with exact rewrites, and with any, but no less than `enough`."""
-        bench = self._bench("gpu")
-        exact = least = bench.schedule((), False, enough).trial.peak_bytes
+        costs = self._costs("gpu")
+        exact = least = TierPolicy(costs, 0, "exact", 1).smallest(enough).peak_bytes
         if exact > enough:
-            least = Planner(bench, 0, "structural", 1).smallest(enough).trial.peak_bytes
-        return bench.demand(bench.before), exact, least
+            least = TierPolicy(costs, 0, "structural", 1).smallest(enough).peak_bytes
+        return costs.demand(costs.before), exact, least
 
 
 class _Inference:
@@ -132,7 +141,7 @@ class _Inference:
         from shrink.inference import memory, planning  # training needs no onnx
 
         self._infer, self._memory = planning, memory
-        self._workload, self._reserve = job.workload, options.reserve
+        self._workload, self._reserve = job.workload, options.reserve_bytes
         self._at = functools.cache(self._estimate)
 
     def _estimate(self, rows: int, device: Device) -> Any:

@@ -74,7 +74,7 @@ class TierPolicy(Generic[P]):
             if harshest := self._harshest((), names):
                 stacks += [harshest, self._approximated(harshest)]
         approximate = may_approximate and space.has_approximate_schedules()
-        options = [((), False), *((stack, approximate) for stack in stacks)]
+        options = [((), False), *((stack, approximate) for stack in stacks if stack or approximate)]
         options = [(more, flag) for stack, flag in options for more in self._with_exact(stack)]
         first, *others = sorted(options, key=lambda option: space.resident_bytes(option[0]))
         best = space.schedule(*first, enough)

@@ -18,6 +18,8 @@ _CAUTION = 1.025  # by which each miss raises the predictions
 
 @dataclass(frozen=True)
 class Trial:
+    """A candidate with the estimate of its traced step."""
+
     candidate: Candidate
     peak_bytes: int
     seconds: float

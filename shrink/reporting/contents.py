@@ -1,94 +1,71 @@
-"""The report's data, in the keys of `report.json`."""
+"""The report's data, in the keys of `report.json`. docs/reference.md explains them."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any, NotRequired, TypedDict
 
 from shrink.estimator.simulate import LiveTensor, Simulation
-from shrink.estimator.step import profile_of
-
-if TYPE_CHECKING:
-    from shrink.inference.planning import InferencePlan
-    from shrink.read.frontend import Job
-    from shrink.validate.checks import Validation
+from shrink.reporting.accounting import AppliedPass, SkippedPass
+from shrink.tiers import Tier
 
 FORMAT = 1
 _LISTED = 10
 
 
-def training_report(
-    job: "Job",
-    *,
-    budget: int,
-    reserve: int,
-    tier: str,
-    before: Simulation,
-    after: Simulation,
-    passes: list[dict[str, Any]],
-    skipped: list[dict[str, str]],
-    validation: "Validation | None",
-    notes: list[str],
-    alerts: list[str],
-) -> dict[str, Any]:
-    workload = job.workload
-    return {
-        "format": FORMAT,
-        "model": job.opened.model.name,
-        "mode": "train",
-        "budget_bytes": budget,
-        "reserve_bytes": reserve,
-        "device": workload.device,
-        "xla": profile_of(workload).xla,
-        "batch_size": job.batch_size,
-        "replicas": workload.replicas,
-        "tier": tier,
-        "weights": "fresh" if workload.fresh_weights else "trained",
-        "before": memory_of(before),
-        "after": {**memory_of(after), "slowdown": round(after.seconds / before.seconds, 3)},
-        "passes": passes,
-        "skipped": skipped,
-        "validation": validation and _validation(validation),
-        "export": None,
-        "notes": notes,
-        "warnings": alerts,
-    }
+class LayerBytes(TypedDict):
+    name: str
+    bytes: int
 
 
-def _validation(validation: "Validation") -> dict[str, Any]:
-    found = dataclasses.asdict(validation)
-    del found["unchecked"]  # these are among the warnings
-    return found
+class MemoryData(TypedDict, total=False):
+    peak_bytes: int
+    parts: dict[str, int]
+    layers: list[LayerBytes]
+    timeline: list[int]
+    slowdown: float
 
 
-def inference_report(job: "Job", plan: "InferencePlan") -> dict[str, Any]:
-    found = plan.to_dict()
-    export = found.pop("onnx")
-    validation = None
-    if plan.measured_peak_bytes is not None:
-        validation = {
-            "device": "gpu" if "CUDA" in export["provider"] else "cpu",
-            "steps": 0,
-            "measured_peak_bytes": plan.measured_peak_bytes,
-            "quality": plan.quality,
-        }
-    unmeasured = "low-rank changed the model's architecture, and its quality was not measured."
-    return {
-        "format": FORMAT,
-        "model": job.opened.model.name,
-        "mode": "infer",
-        "device": job.workload.device,
-        "weights": "trained",
-        "input_shapes": [list(shape) for shape in job.workload.input_shapes],
-        **found,
-        "validation": validation,
-        "export": export,
-        "notes": [*job.notes, *export["notes"], f"Session options: {plan.session_options}"],
-        "warnings": [unmeasured] if plan.tier == "structural" and not plan.quality else [],
-    }
+class QualityData(TypedDict):
+    metric: str
+    before: float | None
+    after: float | None
 
 
-def memory_of(simulation: Simulation) -> dict[str, Any]:
+class ValidationData(TypedDict):
+    device: str
+    steps: int
+    measured_peak_bytes: int | None
+    quality: QualityData | None
+    relative_error: NotRequired[float | None]  # the largest, of any item that was compared
+    output_drift: NotRequired[float | None]
+    losses: NotRequired[dict[str, list[float]]]
+    notes: NotRequired[list[str]]
+
+
+class ReportData(TypedDict):
+    format: int
+    model: str
+    mode: str
+    budget_bytes: int
+    reserve_bytes: int
+    device: str
+    xla: NotRequired[bool]
+    batch_size: int
+    replicas: NotRequired[int]
+    input_shapes: NotRequired[list[list[int]]]
+    tier: Tier
+    weights: str
+    before: MemoryData
+    after: MemoryData
+    passes: list[AppliedPass]
+    skipped: list[SkippedPass]
+    validation: ValidationData | None
+    export: dict[str, Any] | None  # the export's own report, or its `failure`
+    notes: list[str]
+    warnings: list[str]
+
+
+def memory_of(simulation: Simulation) -> MemoryData:
     return {
         "peak_bytes": simulation.peak_bytes,
         "parts": simulation.parts,
@@ -97,7 +74,7 @@ def memory_of(simulation: Simulation) -> dict[str, Any]:
     }
 
 
-def heaviest_layers(live: Iterable[LiveTensor]) -> list[dict[str, Any]]:
+def heaviest_layers(live: Iterable[LiveTensor]) -> list[LayerBytes]:
     layers: Counter[str] = Counter()
     for tensor in live:
         layers[tensor.layer] += tensor.bytes

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shrink.reporting.report import paragraph, table
+from shrink.reporting.text import paragraph, table
 from shrink.sizes import format_size
 
 # As TensorFlow's out-of-memory message names them.
@@ -78,12 +78,12 @@ def _sections(found: dict[str, Any]) -> Iterator[str]:
     layers = [(layer["name"], format_size(layer["bytes"])) for layer in found["layers"][:5]]
     yield table(["Layer", "At the peak"], layers)
     yield table(["Tensor", "Size", "Layer", "Part"], map(_tensor_row, found["tensors"]))
-    ways = {"as_is": "as it is", "exact": "with exact rewrites", "at_all": "with any rewrite"}
+    rows = {"as_is": "as it is", "exact": "with exact rewrites", "at_all": "with any rewrite"}
     yield table(
         ["Card, in GB", *(str(card["gigabytes"]) for card in found["cards"])],
         [
-            (label, *("yes" if c[way] else "no" for c in found["cards"]))
-            for way, label in ways.items()
+            (label, *("yes" if c[key] else "no" for c in found["cards"]))
+            for key, label in rows.items()
         ],
     )
     if found["notes"]:

@@ -1,24 +1,28 @@
 """`report.html`: one page, with its charts as inline SVG and no script."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import resources
 from typing import Any
 
 import jinja2
 
-from shrink.reporting.report import all_notes, facts
+from shrink.reporting.contents import ReportData
+from shrink.reporting.text import all_notes, facts
 from shrink.sizes import format_size
 
 _WIDTH, _HEIGHT, _TICKS = 640, 200, 4
 
 
-def render(report: dict[str, Any]) -> str:
+def render(report: ReportData) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["size"] = format_size
     source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    timelines = {side: report[side].get("timeline") for side in ("before", "after")}
-    losses = (report["validation"] or {}).get("losses") or {}
+    timelines = {
+        "before": report["before"].get("timeline"),
+        "after": report["after"].get("timeline"),
+    }
+    losses = report["validation"].get("losses", {}) if report["validation"] else {}
     return environment.from_string(source).render(
         report=report,
         facts=facts(report),
@@ -31,7 +35,9 @@ def render(report: dict[str, Any]) -> str:
 
 
 def _chart(
-    series: Mapping[str, Sequence[float] | None], label: Any, level: float | None = None
+    series: Mapping[str, Sequence[float] | None],
+    label: Callable[[float], str],
+    level: float | None = None,
 ) -> dict[str, Any] | None:
     """Each series spans the full width. The vertical axis includes zero and `level`."""
     drawn = {name: list(filter(math.isfinite, found or ())) for name, found in series.items()}

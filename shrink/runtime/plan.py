@@ -1,27 +1,33 @@
 """How a rewritten model runs its layers. This is the data that a `.keras` file stores."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 # Format 1 lacks `Block.count`, `Allowance.whole_outputs`, `Plan.inputs`, `Plan.without_cudnn` and
 # `Int8Embedding.padded`, and takes the defaults.
 FORMAT = 2
+CONV_GRADIENTS = "conv-gradients"
+BlockKind = Literal["recompute", "split", "chunk"]
+# For the report, while planning: the passes that made something, each with the fields that it set.
+Owners = Mapping[str, tuple[str, ...]]
 
 
 @dataclass(frozen=True)
 class Block:
     """The nodes from `start` up to `stop`, run in a way that keeps less for the backward pass."""
 
-    kind: Literal["recompute", "split", "chunk"]
+    kind: BlockKind
     start: int
     stop: int
     inner: tuple["Block", ...] = ()  # recompute: the blocks within
-    rows: int | None = None  # split: the rows in a piece. None leaves the batch whole.
-    # split: the positions that a window owns on each spatial axis. None leaves the axis whole.
+    rows: int | None = None  # split: the rows in a micro-batch. None leaves the batch whole.
+    # split: the positions that a tile owns on each spatial axis. None leaves the axis whole.
     tile: tuple[int | None, ...] = ()
-    length: int | None = None  # chunk: the queries, steps or frames in a piece
-    count: int | None = None  # chunk: the pieces at the planned size
+    length: int | None = None  # chunk: the queries, steps or frames in a chunk
+    count: int | None = None  # chunk: the chunks at the planned size
+    owners: Owners = field(default_factory=dict, compare=False)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Block":
@@ -31,13 +37,25 @@ class Block:
 
 @dataclass(frozen=True)
 class Schedule:
-    """Nodes outside any block run as Keras runs them."""
+    """How one step runs. Nodes outside any block run as Keras runs them."""
 
     blocks: tuple[Block, ...] = ()
     micro_rows: int | None = None  # the whole step loops over this many rows at a time
     micro_statistics: bool = False  # BatchNormalization may see one micro-batch at a time
     head_start: int | None = None  # these nodes and the loss loop over `head_rows` positions
     head_rows: int | None = None
+    lean_update: bool = False  # large weights are updated in place, in blocks
+    # Convolutions take shrink's gradients where TensorFlow's would unfold. None is for files from
+    # before that was a pass: they do so wherever the model runs its own graph for another reason.
+    conv_gradients: bool | None = False
+    owners: Owners = field(default_factory=dict, compare=False)
+
+    @property
+    def is_approximate(self) -> bool:
+        return self.micro_statistics
+
+    def changed_by(self, name: str, **fields: Any) -> "Schedule":
+        return replace(self, owners={**self.owners, name: tuple(fields)}, **fields)
 
 
 @dataclass(frozen=True)
@@ -57,9 +75,10 @@ class Allowance:
 
 @dataclass(frozen=True)
 class Plan:
+    """All that a rewritten model has beyond its layers."""
+
     schedule: Schedule = Schedule()
     order: tuple[str, ...] = ()  # the names of the nodes that the blocks count
-    lean_update: bool = False
     compact_optimizer: bool = False
     loss_scaling: bool = False
     allowance: Allowance | None = None
@@ -89,7 +108,11 @@ class Plan:
         return replace(self, schedule=schedule, order=tuple(filter(None, names)))
 
     def to_config(self) -> dict[str, Any]:
-        return {"format": FORMAT, **asdict(self)}
+        fields = asdict(self, dict_factory=lambda items: {k: v for k, v in items if k != "owners"})
+        schedule, order = fields.pop("schedule"), fields.pop("order")
+        del schedule["conv_gradients"]  # the report records it
+        first = {"schedule": schedule, "order": order, "lean_update": schedule.pop("lean_update")}
+        return {"format": FORMAT, **first, **fields}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Plan":
@@ -100,11 +123,23 @@ class Plan:
                 f"This model is in shrink's format {version}, and this shrink reads formats up "
                 f"to {FORMAT}. Upgrade shrink to open it."
             )
-        blocks = tuple(map(Block.from_config, fields["schedule"]["blocks"]))
-        fields["schedule"] = Schedule(**{**fields["schedule"], "blocks": blocks})
+        fields["schedule"] = replace(
+            Schedule(**fields["schedule"]),
+            blocks=tuple(map(Block.from_config, fields["schedule"]["blocks"])),
+            lean_update=fields.pop("lean_update"),
+            conv_gradients=_was_applied(CONV_GRADIENTS, json.loads(fields["report"] or "{}")),
+        )
         fields["order"] = tuple(fields["order"])
         fields["without_cudnn"] = tuple(fields.get("without_cudnn", ()))
         if allowance := fields["allowance"]:
             shapes = tuple(map(tuple, allowance["input_shapes"]))
             fields["allowance"] = Allowance(**{**allowance, "input_shapes": shapes})
         return cls(**fields)
+
+
+def _was_applied(name: str, report: Mapping[str, Any]) -> bool | None:
+    """None if the report does not know the pass."""
+    for key, applied in (("passes", True), ("skipped", False)):
+        if any(each["name"] == name for each in report.get(key, ())):
+            return applied
+    return None

@@ -15,7 +15,6 @@ from shrink.estimator.simulate import Simulation
 from shrink.estimator.step import batch_bytes, profile_of, resident_bytes
 from shrink.ir.targets import output_shapes
 from shrink.ir.workload import Workload
-from shrink.planner.search import Trial
 from shrink.read.shapes import with_input_shapes
 from shrink.runtime.plan import Block, Schedule
 
@@ -27,7 +26,7 @@ _SMALLEST_SIDE = 32
 
 @dataclass(frozen=True)
 class TrialSize:
-    workload: Workload | None  # None where not even the rewrite can run
+    workload: Workload
     schedule: Schedule
     comparable: bool  # the original can run too
     room: float  # bytes that are left beside its step
@@ -49,8 +48,9 @@ def room_here() -> float:
 
 
 def affordable(
-    workload: Workload, schedule: Schedule, before: Simulation, after: Trial, room: float
-) -> TrialSize:
+    workload: Workload, schedule: Schedule, before: Simulation, peak_after: int, room: float
+) -> TrialSize | None:
+    """None where not even the rewrite can run in `room` bytes."""
     resident = resident_bytes(workload) - batch_bytes(workload)
     fixed = sum(before.parts[part] for part in ("weights", "optimizer"))
     working = (before.peak_bytes - fixed) * (_CPU_SCRATCH if workload.device == "gpu" else 1)
@@ -69,8 +69,8 @@ def affordable(
     needed = 2 * before.parts["weights"] + working * share
     if smallest is not workload:
         schedule = _scaled(schedule, workload, smallest)
-    if needed > room and after.peak_bytes * share + resident > room:
-        return TrialSize(None, schedule, False, 0)
+    if needed > room and peak_after * share + resident > room:
+        return None
     notes = []
     if smallest is not workload:
         shapes = ", ".join(str((smallest.batch_size, *shape)) for shape in smallest.input_shapes)
@@ -126,7 +126,7 @@ def _halved(workload: Workload) -> Workload | None:
 
 
 def _scaled(schedule: Schedule, full: Workload, reduced: Workload) -> Schedule:
-    """The same blocks, with pieces small enough that the smaller batch still has several."""
+    """The same blocks, with loops that still run several times on the smaller batch."""
     rows = reduced.batch_size / full.batch_size
     side = min(
         new / old for new, old in zip(reduced.input_shapes[0], full.input_shapes[0], strict=True)

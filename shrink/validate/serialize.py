@@ -1,4 +1,4 @@
-"""Carries a workload to a worker, with layers and losses from a notebook's `__main__`."""
+"""Serializes a workload for a worker, with layers and losses from a notebook's `__main__`."""
 
 import dataclasses
 import inspect
@@ -46,7 +46,7 @@ class SerializedWorkload:
             raise NotSerializable("the model has its own training step")
         try:
             with warnings.catch_warnings(action="ignore"):
-                with_plan(workload.model, Plan()).save(path)  # this twin is not compiled
+                with_plan(workload.model, Plan()).save(path)  # this clone is not compiled
             settings = keras.tree.map_structure(
                 _recipe, (workload.optimizer, workload.loss_scaler, workload.compile_arguments)
             )

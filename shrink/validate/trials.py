@@ -3,8 +3,9 @@
 import contextlib
 import gc
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypeVar
 
 import keras
 import tensorflow as tf
@@ -33,9 +34,15 @@ _FIRST_REGION_MIB = 2  # that the CPU's allocator claims for its first tensor
 ON_CARD = {"TF_GPU_ALLOCATOR": "", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 _LEARNING_STEPS = 20  # loss scaling may skip the first fifteen
 
+R = TypeVar("R")
+Batch = object  # arrays, in the structure that a model's `train_step` takes
+TrialFunction = Callable[[Workload, Schedule, Batch], R]
+
 
 @dataclass(frozen=True)
 class Cap:
+    """A hard limit on a worker's memory, on the card or on the host."""
+
     bytes: int  # that TensorFlow's allocator may take
     estimate: int
     on_card: bool
@@ -73,12 +80,16 @@ class Findings:
 
 
 def in_worker(
-    name: str, parcel: SerializedWorkload, schedule: Schedule, batch: Any, *arguments: Any
-) -> Any:
+    trial: TrialFunction[R],
+    serialized: SerializedWorkload,
+    schedule: Schedule,
+    batch: Batch,
+    cap: Cap | None,
+) -> R | None:
     """None if it runs out of memory."""
     tf.config.set_visible_devices(tf.config.list_physical_devices("GPU")[:1], "GPU")
-    if name == "memory":
-        arguments[0].impose()
+    if cap:
+        cap.impose()
     else:
         tf.config.experimental.enable_tensor_float_32_execution(False)
     try:
@@ -86,8 +97,8 @@ def in_worker(
     except RuntimeError as error:
         raise ShrinkError(f"TensorFlow cannot start on the card: {first_line(error)}") from error
     try:
-        return _TRIALS[name](as_planned(parcel.open()), schedule, batch, *arguments)
-    except NameError as error:  # a lambda travels without the names that it uses
+        return trial(as_planned(serialized.open()), schedule, batch)
+    except NameError as error:  # a lambda is serialized without the names that it uses
         raise NotSerializable(f"a worker cannot run the model ({first_line(error)})") from error
     except tf.errors.OpError as error:
         if is_out_of_memory(error):
@@ -96,12 +107,12 @@ def in_worker(
 
 
 def in_process(
-    name: str, workload: Workload, schedule: Schedule, batch: Any, *arguments: Any
-) -> Any:
+    trial: TrialFunction[R], workload: Workload, schedule: Schedule, batch: Batch
+) -> R | None:
     """None if it runs out of memory. Every variable is put back, from a copy on the host."""
     try:
         with restored(_reachable_variables(workload)), sparing_inner_optimizers(workload.subject):
-            return _TRIALS[name](as_planned(workload), schedule, batch, *arguments)
+            return trial(as_planned(workload), schedule, batch)
     except (tf.errors.OpError, ValueError, TypeError) as error:
         if not is_out_of_memory(error):
             raise WorkerError(first_line(error)) from error
@@ -120,7 +131,12 @@ def _reachable_variables(workload: Workload) -> list[keras.Variable]:
 
 
 def memory(
-    workload: Workload, schedule: Schedule, batch: Any, cap: Cap, original: Any = None
+    workload: Workload,
+    schedule: Schedule,
+    batch: Batch,
+    *,
+    on_card: bool,
+    original: keras.Model | None = None,
 ) -> Findings:
     """Train, evaluate and predict at the real batch size, and read the allocator's peak.
 
@@ -134,7 +150,7 @@ def memory(
     found = Findings()
     with restored(state if original else ()), donation.guarded(model):
         found.losses.append(_step(model, workload, batch))
-        if cap.on_card:  # cuDNN's autotuner takes all the room that it finds, but only once
+        if on_card:  # cuDNN's autotuner takes all the room that it finds, but only once
             _evaluate_and_predict(model, workload, schedule, batch)
         with contextlib.suppress(ValueError):
             tf.config.experimental.reset_memory_stats(device)
@@ -146,7 +162,7 @@ def memory(
 
 
 def _evaluate_and_predict(
-    model: keras.Model, workload: Workload, schedule: Schedule, batch: Any
+    model: keras.Model, workload: Workload, schedule: Schedule, batch: Batch
 ) -> None:
     if workload.own_step is None:
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
@@ -155,7 +171,7 @@ def _evaluate_and_predict(
         model.predict_on_batch(keras.tree.map_structure(lambda part: part[:rows], x))
 
 
-def _step(model: keras.Model, workload: Workload, batch: Any) -> float:
+def _step(model: keras.Model, workload: Workload, batch: Batch) -> float:
     quiet = {"shuffle": False, "verbose": 0}
     if workload.step_data is None:
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch)
@@ -167,7 +183,7 @@ def _step(model: keras.Model, workload: Workload, batch: Any) -> float:
     return float(run.history.get("loss", next(iter(run.history.values()), [0.0]))[0])
 
 
-def learning(workload: Workload, schedule: Schedule, batch: Any) -> Findings:
+def learning(workload: Workload, schedule: Schedule, batch: Batch) -> Findings:
     """Train on one repeated batch until its loss falls."""
     model, found = assemble(workload, schedule), Findings()
     with without_randomness(model), donation.guarded(model):
@@ -184,9 +200,6 @@ def learning(workload: Workload, schedule: Schedule, batch: Any) -> Findings:
     return found
 
 
-def comparison(workload: Workload, schedule: Schedule, batch: Any, room: float) -> Comparison:
+def comparison(workload: Workload, schedule: Schedule, batch: Batch, *, room: float) -> Comparison:
     """For a model that cannot be compared where it lives: against a copy of its layers."""
     return compare(assemble_plainly(workload), assemble(workload, schedule), batch, room=room)
-
-
-_TRIALS: dict[str, Any] = {"memory": memory, "learning": learning, "comparison": comparison}

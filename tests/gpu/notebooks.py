@@ -12,7 +12,7 @@ from keras import layers
 import shrink
 from benchmarks.workloads import CASES
 from shrink.card import allocated_bytes
-from shrink.pipeline import bench
+from shrink.pipeline.cost_model import CostModel
 from shrink.validate import downscale
 from tests import dry_gpu
 
@@ -134,8 +134,8 @@ def after_evaluate_ran_out():
 
 def with_a_hopeful_estimate():
     """The first plan runs out of memory under XLA, in a trial on the user's own variables."""
-    honest, model = bench.Bench.demand, known()
-    bench.Bench.demand = lambda self, found: int(0.45 * honest(self, found))
+    honest, model = CostModel.demand, known()
+    CostModel.demand = lambda self, found: int(0.45 * honest(self, found))
     model.train_on_batch(*batch(1))
     for variable in (*model.weights, *model.optimizer.variables[2:]):
         variable.assign(np.full(variable.shape, 7, "float32"))

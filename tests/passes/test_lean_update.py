@@ -3,8 +3,11 @@ from dataclasses import replace
 import keras
 import pytest
 
+from shrink.estimator.step import abstract_model
+from shrink.ir.shapes import ShapeInfo
 from shrink.ir.workload import Workload
 from shrink.passes.lean_update import LeanUpdate
+from shrink.runtime.plan import Schedule
 
 
 def workload(width=600):
@@ -13,18 +16,20 @@ def workload(width=600):
     return Workload(model, keras.optimizers.Adam(), {"loss": "mse"}, 4, ((600,),), "cpu")
 
 
-def test_it_names_the_large_layers_and_changes_only_its_flag():
-    before = workload()
-    (rewrite,) = LeanUpdate().propose(before).rewrites
+def propose(workload):
+    return LeanUpdate().propose(workload, ShapeInfo(workload, abstract_model(workload)))
+
+
+def test_it_names_the_large_layers():
+    rewrite = propose(workload()).describe(Schedule(lean_update=True), [])
     assert (rewrite.tier, rewrite.layers) == ("exact", ("wide",))
-    assert LeanUpdate().apply(before, rewrite, values=True) == replace(before, lean_update=True)
 
 
 def test_it_declines_small_and_frozen_weights():
     frozen = workload()
     frozen.model.trainable = False
     for each in (workload(8), frozen):
-        assert "large enough" in LeanUpdate().propose(each).reason
+        assert "large enough" in propose(each).reason
 
 
 @pytest.mark.parametrize(
@@ -36,4 +41,4 @@ def test_it_declines_small_and_frozen_weights():
     ],
 )
 def test_it_declines_what_needs_whole_gradients(change, cause):
-    assert cause in LeanUpdate().propose(replace(workload(), **change)).reason
+    assert cause in propose(replace(workload(), **change)).reason

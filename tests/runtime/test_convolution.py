@@ -21,7 +21,7 @@ def gradients(layer, spec, unfolds):
     def both(x):
         with tf.GradientTape() as tape:
             tape.watch(x)
-            loss = tf.sin(convolution.convolve(layer, x))
+            loss = tf.sin(convolution.convolve(layer, x, own_gradients=True))
         return tape.gradient(loss, [x, layer.kernel.value])
 
     with convolution.for_kernels_that_unfold(unfolds):

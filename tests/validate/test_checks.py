@@ -8,9 +8,9 @@ import pytest
 from keras import layers
 
 import shrink
-from shrink.pipeline import bench
+from shrink.pipeline import cost_model
 from shrink.runtime.scheduling import executor
-from shrink.validate import checks
+from shrink.validate import checks, workers
 from shrink.validate.serialize import NotSerializable
 
 OPTIONS = {"batch_size": 32, "device": "cpu", "reserve": 0}
@@ -30,18 +30,18 @@ def in_this_process(monkeypatch):
     def refuse(*arguments):
         raise NotSerializable("a test keeps it here")
 
-    monkeypatch.setattr(checks, "SerializedWorkload", refuse)
+    monkeypatch.setattr(workers, "SerializedWorkload", refuse)
 
 
 def test_a_plan_that_runs_out_of_memory_is_replaced(monkeypatch):
-    model, honest = deep(), bench.estimate_step
+    model, honest = deep(), cost_model.estimate_step
     budget = int(0.8 * shrink.estimate(model, **OPTIONS).peak_bytes)
 
     def hopeful(*arguments):
         found = honest(*arguments)
         return dataclasses.replace(found, peak_bytes=int(0.75 * found.peak_bytes))
 
-    monkeypatch.setattr(bench, "estimate_step", hopeful)
+    monkeypatch.setattr(cost_model, "estimate_step", hopeful)
     before = model.get_weights()
     report = shrink.report(shrink.rewrite(model, budget, **OPTIONS, passes="microbatch")).to_dict()
     assert "ran out of memory" in " ".join(report["notes"])

@@ -18,13 +18,13 @@ from shrink.runtime.snapshot import barrier
 Values = MutableMapping[int, Any]
 
 
-def run_node(node: Node, values: Values, training: bool | None) -> None:
+def run_node(node: Node, values: Values, training: bool | None, conv_gradients: bool) -> None:
     layer, x = node.operation, values[node.inputs[0]] if node.inputs else None
     is_traced = tf.is_symbolic_tensor(x) and not tf_api.tracing_for_xla()
     if not is_traced or not is_plain(layer) or keras_api.mask_of(x) is not None:
         node.run(values, training)
     elif type(layer) in CONVOLUTIONS:
-        _convolve_in_turn(node, values, training)
+        _convolve_in_turn(node, values, training, conv_gradients)
     elif type(layer) is keras.layers.Embedding and x is not None and x.dtype == tf.int32:
         # TensorFlow keeps int32 on the host, and the ids would cross to the card and back.
         own = {node.inputs[0]: tf.cast(x, tf.int64)}
@@ -36,7 +36,9 @@ def run_node(node: Node, values: Values, training: bool | None) -> None:
         node.run(values, training)
 
 
-def _convolve_in_turn(node: Node, values: Values, training: bool | None) -> None:
+def _convolve_in_turn(
+    node: Node, values: Values, training: bool | None, conv_gradients: bool
+) -> None:
     """The input's gradient is held back until the weights' are done.
 
     Otherwise the executor goes on to the next layer while a kernel's gradient is still being
@@ -45,21 +47,21 @@ def _convolve_in_turn(node: Node, values: Values, training: bool | None) -> None
     layer = node.operation
     sources = [values[node.inputs[0]], *map(keras_api.current_value, layer.weights)]
     if not all(map(tf_api.is_watched, sources)):
-        _convolve(node, values, training)
+        _convolve(node, values, training, conv_gradients)
         return
     with tf_api.unrecorded():
         held = [tf.identity(source) for source in sources]
     tf_api.record_gradient(held, sources, lambda *gradients: barrier(gradients))
     own = {node.inputs[0]: held[0]}
     with keras.StatelessScope(list(zip(layer.weights, held[1:], strict=True))):
-        _convolve(node, own, training)
+        _convolve(node, own, training, conv_gradients)
     values[node.outputs[0]] = own[node.outputs[0]]
 
 
-def _convolve(node: Node, values: Values, training: bool | None) -> None:
+def _convolve(node: Node, values: Values, training: bool | None, conv_gradients: bool) -> None:
     layer = node.operation
-    if convolution.has_own_gradients(layer):
-        linear = convolution.convolve(layer, values[node.inputs[0]])
+    if conv_gradients and convolution.has_own_gradients(layer):
+        linear = convolution.convolve(layer, values[node.inputs[0]], own_gradients=True)
         values[node.outputs[0]] = convolution.finish(layer, linear)
     else:
         node.run(values, training)

@@ -25,7 +25,7 @@ _POSITIONS_PER_FILTER = 4  # with fewer, mirroring the kernel costs more than it
 # The stock gradient kernels unfold as many images at once as fill this.
 WORKING_SET = 30 * 2**20
 # Products by taps are slower on wide layers, so they must take this many times less memory.
-_LEAST_SAVING = 3
+LEAST_SAVING = 3
 
 _unfolds: contextvars.ContextVar[bool | None] = contextvars.ContextVar("unfolds", default=None)
 
@@ -64,11 +64,11 @@ def is_covered(layer: Any) -> bool:
     )
 
 
-def convolve(layer: Any, x: tf.Tensor) -> tf.Tensor:
+def convolve(layer: Any, x: tf.Tensor, *, own_gradients: bool) -> tf.Tensor:
     """The linear part of a stock convolution."""
     with tf.name_scope(layer.name) as scope:
         x = tf.cast(x, layer.compute_dtype)
-        if not has_own_gradients(layer):
+        if not (own_gradients and has_own_gradients(layer)):
             return layer.convolution_op(x, layer.kernel)
         kernel = tf.convert_to_tensor(layer.kernel)
         wanted = [tf_api.is_watched(source) for source in (x, kernel)]
@@ -122,14 +122,14 @@ def least_scratch(layer: Any, channels: int) -> float:
     return float(WORKING_SET * columns / (columns + layer.filters))
 
 
-def _reaches(layer: Any) -> list[int]:
+def _extents(layer: Any) -> list[int]:
     """From the first tap to the last, on each axis."""
     return [(n - 1) * rate for n, rate in zip(layer.kernel_size, layer.dilation_rate, strict=True)]
 
 
 def _padding(layer: Any) -> list[tuple[int, int]]:
     is_same = layer.padding == "same"
-    return [(reach // 2, reach - reach // 2) if is_same else (0, 0) for reach in _reaches(layer)]
+    return [(reach // 2, reach - reach // 2) if is_same else (0, 0) for reach in _extents(layer)]
 
 
 def _input_gradient(layer: Any, x: tf.Tensor, kernel: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
@@ -143,7 +143,7 @@ def _input_gradient(layer: Any, x: tf.Tensor, kernel: tf.Tensor, dy: tf.Tensor) 
         mirrored = tf.transpose(tf.reverse(kernel, axes), [*axes, layer.rank + 1, layer.rank])
     pads = [
         (reach - before, reach - after)
-        for reach, (before, after) in zip(_reaches(layer), _padding(layer), strict=True)
+        for reach, (before, after) in zip(_extents(layer), _padding(layer), strict=True)
     ]
     rates = list(layer.dilation_rate)
     if pads == _padding(layer):
@@ -188,7 +188,7 @@ def _copying_pays(layer: Any, x: tf.Tensor) -> bool | tf.Tensor:
     if is_dilated(layer):
         return has_rows
     unfolded = 4 * math.prod(sizes) * math.prod(layer.kernel_size) * channels
-    needed = _LEAST_SAVING * rows * padded_bytes(layer, sizes, channels)
+    needed = LEAST_SAVING * rows * padded_bytes(layer, sizes, channels)
     return ((needed <= least_scratch(layer, channels)) | (needed <= unfolded)) & has_rows
 
 
@@ -211,7 +211,7 @@ def _by_convolution(layer: Any, x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
 
 def _by_taps(layer: Any, x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
     """With both padded to one grid and flattened, each tap pairs positions at a fixed distance."""
-    dy = tf.pad(dy, [(0, 0), *((0, reach) for reach in _reaches(layer)), (0, 0)])
+    dy = tf.pad(dy, [(0, 0), *((0, reach) for reach in _extents(layer)), (0, 0)])
     rows, *grid = (size_of(x, axis) for axis in range(layer.rank + 1))
     distances = [
         sum(n * layer.dilation_rate[a] * math.prod(grid[a + 1 :]) for a, n in enumerate(tap))

@@ -20,10 +20,15 @@ from shrink.runtime.tiling.windows import measure
 
 
 class Executor:
-    """With the real number of `rows`, as in planning, its proofs are more thorough."""
+    """Interprets a plan: runs a graph's nodes in order, and each block in its own way.
+
+    It also keeps what is proved of each node, and runs a block plainly once that no longer holds.
+    With the real number of `rows`, as in planning, the proofs are more thorough.
+    """
 
     def __init__(self, graph: Graph, plan: Plan, rows: int | None = None) -> None:
         self.graph, self._plan, self._rows = graph, plan, rows
+        self._conv_gradients = plan.schedule.conv_gradients is not False
         self._locals: dict[Node, Local | None] = {}
         self._effects: dict[Any, Effects] = {}
         self._traits: dict[Any, Traits] = {}
@@ -95,7 +100,7 @@ class Executor:
             elif node in replaced:
                 replaced[node](values)
             else:
-                run_node(node, values, training)
+                run_node(node, values, training, self._conv_gradients)
             position = block.stop if block else position + 1
             # In eager mode, whatever stays in `values` stays in memory.
             for value_id in [s for s in values if last_use.get(s, stop) < position]:
@@ -114,7 +119,7 @@ class Executor:
             run_chunked(nodes[0], values, block, variables, training)
         elif block.kind == "split":
             locals_ = [local for node in nodes if any(block.tile) and (local := self.local(node))]
-            Split(block, self.graph, locals_, variables, training).run(values)
+            Split(block, self.graph, locals_, variables, training, self._conv_gradients).run(values)
         else:
             self._recompute(block, variables, values, training)
 

@@ -80,7 +80,10 @@ class Runner:
     def call(self, inputs: Any, training: bool | None, mask: Any) -> Any:
         """The outputs, or None where Keras's own call serves."""
         executor = self.follow_edits()
-        if not executor or not (self._plan.schedule.blocks or has_free_size(self._model)):
+        schedule = self._plan.schedule
+        if not (
+            executor and (schedule.blocks or schedule.conv_gradients or has_free_size(self._model))
+        ):
             return None
         flat = executor.graph.flatten_inputs(inputs)
         for tensor, given in zip(flat, keras.tree.flatten(mask), strict=False):
@@ -94,7 +97,7 @@ class Runner:
     def step(self, data: Any, *, training: bool) -> bool:
         """Train or evaluate on a batch, and track its metrics. False where Keras's step serves."""
         model, schedule = self._model, self.plan.schedule
-        lean = training and self._plan.lean_update
+        lean = training and schedule.lean_update
         if lean and (reason := why_not_in_blocks(model.optimizer)):
             warn_outgrown(f"weights cannot be updated in blocks: {reason}")
             lean = False
@@ -136,7 +139,7 @@ class Runner:
         if not executor:
             return None
         inputs = executor.graph.flatten_inputs(x)
-        key = (executor, "predict", _layout(inputs))
+        key = (executor, "predict", _signature(inputs))
         if key not in self._objectives:
             batch = (inputs, None, None)
             self._objectives[key] = analyze_loss(
@@ -181,7 +184,7 @@ class Runner:
             return None
         if self._has_graph:
             return executor
-        if (key := (training, _layout(inputs))) not in self._calls:
+        if (key := (training, _signature(inputs))) not in self._calls:
             try:
                 self._calls[key] = Executor(CallGraph(self._model, inputs, training), Plan())
             except UntraceableError:  # Keras's own step raises the model's error as it is
@@ -192,7 +195,7 @@ class Runner:
     def _objective(self, executor: Executor, batch: Any, training: bool) -> Objective:
         trainable = tuple(map(id, self._model.trainable_weights))
         frozen = tuple(layer.trainable for layer in keras_api.all_layers(self._model))
-        key = (executor, training, trainable, frozen, _layout(batch))
+        key = (executor, training, trainable, frozen, _signature(batch))
         if key not in self._objectives:
             effects = [executor.effects(node, training) for node in executor.graph.nodes]
             self._objectives[key] = analyze_loss(
@@ -256,5 +259,5 @@ def _as_tensors(values: Any) -> Any:
     )
 
 
-def _layout(tensors: Any) -> str:
+def _signature(tensors: Any) -> str:
     return str(tf.nest.map_structure(lambda t: t if t is None else (t.dtype, t.shape), tensors))

@@ -1,4 +1,4 @@
-"""Runs a stretch of nodes on a few rows, or on one spatial window, at a time."""
+"""Runs a stretch of nodes on one micro-batch, or on one spatial tile, at a time."""
 
 import math
 from collections.abc import Mapping, MutableMapping, Sequence
@@ -24,7 +24,7 @@ _GOLDEN = 0x9E3779B1
 
 
 def may_split(node: Node, traits: Traits, training: bool | None) -> bool:
-    """Whether a node may be part of a split block, whose pieces overlap and run repeatedly."""
+    """Whether a node may be part of a split block, whose tiles overlap and run repeatedly."""
     exact = traits.independent or (
         takes_batch_statistics(node, training)
         and traits.normalizes
@@ -56,9 +56,10 @@ class Split:
         locals_: Sequence[Local],
         variables: Sequence[keras.Variable],
         training: bool | None,
+        conv_gradients: bool,
     ) -> None:
         self._block, self._graph, self._training = block, graph, training
-        self._variables = variables
+        self._variables, self._conv_gradients = variables, conv_gradients
         self._nodes = graph.nodes[block.start : block.stop]
         self._locals = locals_
         self._roles = {node: local.role for node, local in zip(self._nodes, locals_, strict=False)}
@@ -111,7 +112,8 @@ class Split:
             _update_moving_statistics(statistic.layer, *piecewise.moments[statistic])
 
     def _convolve(self, inputs: Sequence[Any]) -> list[Any]:
-        return [convolution.convolve(self._nodes[0].operation, inputs[0])]
+        layer = self._nodes[0].operation
+        return [convolution.convolve(layer, inputs[0], own_gradients=self._conv_gradients)]
 
     def _extents(self, values: Mapping[int, Any]) -> dict[int, dict[int, Extent]]:
         extents = {}
@@ -151,7 +153,7 @@ class Split:
             elif role.startswith("global"):
                 values[result] = self._pool_piece(node, x, piece)
             else:
-                run_node(node, values, self._training)
+                run_node(node, values, self._training, self._conv_gradients)
         return [values[value_id] for value_id in self._live_out if value_id in values], normalized
 
     def _pool_piece(self, node: Node, x: tf.Tensor, piece: Piece) -> tf.Tensor:

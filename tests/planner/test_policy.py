@@ -3,12 +3,14 @@ import math
 import pytest
 
 from shrink.pass_api.rewrites import Alternatives, Rewrite
+from shrink.passes._loops import loop_sizes
 from shrink.planner.candidates import Candidate
-from shrink.planner.ladder import Choice, Planner
-from shrink.planner.pieces import piece_sizes
+from shrink.planner.choice import Choice
+from shrink.planner.policy import TierPolicy
 from shrink.planner.search import Trial, search
 from shrink.runtime.plan import Schedule
 
+LOOP = frozenset({"loop"})
 SHARES = {"half": ("approximate", [0.5]), "rank": ("structural", [0.8, 0.4, 0.2, 0.1])}
 
 
@@ -18,21 +20,21 @@ class Numbers:
     def names(self, tier):
         return [name for name, (own, _) in SHARES.items() if own == tier]
 
-    def ladder(self, stack, name):
+    def alternatives(self, stack, name):
         tier, shares = SHARES[name]
         return Alternatives([Rewrite(name, tier, (), "", {"share": share}) for share in shares])
 
-    def has_statistics(self):
+    def has_approximate_schedules(self):
         return False
 
     def resident_bytes(self, stack):
         return 0
 
-    def schedule(self, stack, micro_statistics, limit):
+    def schedule(self, stack, approximate, limit):
         share = math.prod(rewrite.settings["share"] for rewrite in stack)
-        ways = [(share * peak, time) for peak, time in ((1000, 1), (400, 2), (300, 5))]
-        peak, time = next((way for way in ways if way[0] <= limit), ways[-1])
-        return Choice(stack, Trial(Candidate(Schedule(), False, peak, time), peak, time), time)
+        points = [(share * peak, time) for peak, time in ((1000, 1), (400, 2), (300, 5))]
+        peak, time = next((point for point in points if point[0] <= limit), points[-1])
+        return Choice(stack, Candidate(Schedule(), peak, time), peak, time, time)
 
 
 @pytest.mark.parametrize(
@@ -49,30 +51,30 @@ class Numbers:
     ],
 )
 def test_the_gentlest_tier_that_fits_wins(limit, allow, max_slowdown, shares, slowdown):
-    choice = Planner(Numbers(), limit, allow, max_slowdown).choose()
+    choice = TierPolicy(Numbers(), limit, allow, max_slowdown).choose()
     assert [rewrite.settings["share"] for rewrite in choice.stack] == shares
     assert choice.slowdown == slowdown
 
 
 @pytest.mark.parametrize("allow", ["exact", "approximate", "structural"])
 def test_the_smallest_plan_is_where_fitting_ends(allow):
-    least = Planner(Numbers(), 0, allow, 3).smallest().trial.peak_bytes
-    assert Planner(Numbers(), least, allow, 3).choose().tier == allow
-    assert Planner(Numbers(), least - 1, allow, 3).choose() is None
+    least = TierPolicy(Numbers(), 0, allow, 3).smallest().peak_bytes
+    assert TierPolicy(Numbers(), least, allow, 3).choose().tier == allow
+    assert TierPolicy(Numbers(), least - 1, allow, 3).choose() is None
 
 
 @pytest.mark.parametrize("limit", [300, 25])
 def test_of_alternatives_that_save_alike_the_first_is_taken_until_it_is_refused(limit):
     kinds = ["preferred", "fallback"]
 
-    class Alternatives(Numbers):
-        def ladder(self, stack, name):
+    class WithFallback(Numbers):
+        def alternatives(self, stack, name):
             if name != "half":
-                return super().ladder(stack, name)
+                return super().alternatives(stack, name)
             rewrites = [Rewrite(name, "approximate", (), kind, {"share": 0.5}) for kind in kinds]
             return Alternatives(rewrites, descending=False, fallbacks=True)
 
-    planner = Planner(Alternatives(), limit, "structural", 3)
+    planner = TierPolicy(WithFallback(), limit, "structural", 3)
     assert planner.choose().stack[-1].summary == "preferred"
     kinds.remove("preferred")
     assert planner.choose().stack[-1].summary == "fallback"
@@ -80,8 +82,8 @@ def test_of_alternatives_that_save_alike_the_first_is_taken_until_it_is_refused(
 
 @pytest.mark.parametrize("bias", [0.6, 1, 1.7])
 def test_the_search_corrects_wrong_predictions_with_few_estimates(bias):
-    candidates = [Candidate(Schedule(), False, 1000, 1)]
-    candidates += [Candidate(Schedule((), n), False, 10 * n, 100 / n) for n in range(1, 50)]
+    candidates = [Candidate(Schedule(), 1000, 1)]
+    candidates += [Candidate(Schedule((), n), 10 * n, 100 / n, LOOP) for n in range(1, 50)]
     tried = []
 
     def estimate(candidate):
@@ -94,8 +96,8 @@ def test_the_search_corrects_wrong_predictions_with_few_estimates(bias):
 
 
 def test_where_estimates_are_costly_the_search_gives_up_a_little_speed_to_miss_less():
-    candidates = [Candidate(Schedule(), False, 1000, 1)]
-    candidates += [Candidate(Schedule((), n), False, 10 * n, 1.5 - n / 200) for n in range(1, 50)]
+    candidates = [Candidate(Schedule(), 1000, 1)]
+    candidates += [Candidate(Schedule((), n), 10 * n, 1.5 - n / 200, LOOP) for n in range(1, 50)]
 
     def run(costly):
         tried = []
@@ -112,6 +114,6 @@ def test_where_estimates_are_costly_the_search_gives_up_a_little_speed_to_miss_l
 
 
 @pytest.mark.parametrize("total", [1, 2, 7, 24, 1148])
-def test_pieces_are_smaller_than_the_whole_and_go_down_to_one(total):
-    sizes = piece_sizes(total)
+def test_loop_sizes_are_smaller_than_the_whole_and_go_down_to_one(total):
+    sizes = loop_sizes(total)
     assert all(0 < size < total for size in sizes) and sizes[-1:] == [1] * (total > 1)

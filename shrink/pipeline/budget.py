@@ -1,0 +1,59 @@
+"""What a plan may take of a budget, and what to say when none fits."""
+
+from shrink.errors import BudgetError
+from shrink.estimator.profiles import default_reserve
+from shrink.estimator.simulate import Simulation
+from shrink.ir.workload import Workload
+from shrink.options import Options
+from shrink.pipeline.cost_model import CostModel
+from shrink.pipeline.explain import obstacles
+from shrink.pipeline.pass_manager import PassManager
+from shrink.planner.policy import TierPolicy
+from shrink.sizes import format_size
+
+
+def reserve_for(budget: int, workload: Workload, options: Options) -> int:
+    if options.reserve_bytes is not None:
+        return options.reserve_bytes
+    return default_reserve(workload.device, budget, workload.card)
+
+
+def budget_for(peak: int, workload: Workload, options: Options) -> int:
+    """The least budget that holds `peak` and its own reserve."""
+    budget = peak
+    while budget - reserve_for(budget, workload, options) < peak:
+        budget = peak + reserve_for(budget, workload, options)
+    return budget
+
+
+def nothing_fits(
+    manager: PassManager, costs: CostModel, budget: int, options: Options
+) -> BudgetError:
+    best = TierPolicy(costs, 0, options.allow, options.max_slowdown).smallest()
+    smallest = budget_for(best.peak_bytes, manager.workload, options)
+    reserve = reserve_for(budget, manager.workload, options)
+    lines = [
+        f"No plan fits {format_size(budget)}, of which {format_size(reserve)} is held in reserve.",
+        f"As it is, the model takes {_described(costs.before)}",
+    ]
+    if best.passes:
+        after = costs.estimate(best.stack, best.schedule)
+        lines.append(f"With {', '.join(best.passes)} it takes {_described(after)}")
+    # Rounded up, so that the printed figure is itself within reach.
+    lines.append(f"The smallest budget within reach is {format_size(smallest * 1.005)}.")
+    lines += obstacles(manager)
+    reasons = {manager.excluded[name] for name in manager.kept_from_own_step}
+    lines += [f"Passes were left out because {reason}." for reason in sorted(reasons)]
+    if options.passes is not None and (others := manager.passes.keys() - set(options.passes)):
+        lines.append(f"These passes were not chosen: {', '.join(sorted(others))}.")
+    return BudgetError("\n".join(lines), smallest)
+
+
+def _described(simulation: Simulation) -> str:
+    parts = sorted(simulation.parts.items(), key=lambda part: -part[1])
+    shares = ", ".join(f"{name} {format_size(size)}" for name, size in parts if size)
+    largest = simulation.live[0]
+    return (
+        f"{format_size(simulation.peak_bytes)}: {shares}. The largest tensor is "
+        f"{list(largest.shape)} in {largest.layer} ({format_size(largest.bytes)})."
+    )

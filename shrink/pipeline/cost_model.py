@@ -1,0 +1,102 @@
+"""Answers the planner's questions about a model, in numbers. No weight is read or made."""
+
+import functools
+
+import tensorflow as tf
+
+from shrink.errors import InputError, first_line
+from shrink.estimator.layers import LayerProfiler
+from shrink.estimator.profiles import guarded_peak
+from shrink.estimator.simulate import Simulation, without_collection
+from shrink.estimator.step import estimate_step, profile_of, resident_bytes
+from shrink.internals import keras_api
+from shrink.ir.workload import Workload
+from shrink.options import Options, Say
+from shrink.pipeline.pass_manager import PassManager, Variant
+from shrink.planner.candidates import Candidate, list_candidates
+from shrink.planner.choice import Choice
+from shrink.planner.policy import Stack
+from shrink.planner.search import Trial, search
+from shrink.runtime.plan import Schedule
+
+_MANY_LAYERS = 250  # tracing the step of so many takes several seconds
+_AS_IT_IS = Candidate(Schedule(), 0, 0)
+
+
+class CostModel:
+    """The peak and time of a training step, for any stack of rewrites and any schedule.
+
+    It is the tier policy's `PlanSpace`. A profile of single layers ranks the schedules, and the
+    estimator then traces the few that are worth it. Nothing is worked out twice.
+    """
+
+    def __init__(self, manager: PassManager, options: Options, say: Say) -> None:
+        self._manager, self._say, self._guards = manager, say, options.reserve is None
+        self.names, self.alternatives = manager.names, manager.alternatives
+        self.may_approximate = options.allow != "exact"  # in a schedule
+        self._profiler = LayerProfiler(profile_of(manager.workload))
+        self._resident = functools.cache(lambda variant: resident_bytes(variant.workload))
+        self._estimates: dict[tuple[Variant, Schedule], Simulation] = {}
+        self._candidates: dict[tuple[Variant, bool, tuple[str, ...]], list[Candidate]] = {}
+        try:
+            self.before = self.estimate((), Schedule())
+        except (ValueError, TypeError, AttributeError, tf.errors.OpError) as error:
+            raise _untraceable(manager.workload, error) from error
+
+    def estimate(self, stack: Stack, schedule: Schedule) -> Simulation:
+        variant = self._manager.variant(stack)
+        if (variant, schedule) not in self._estimates:
+            self._estimates[variant, schedule] = estimate_step(variant.workload, schedule)
+        return self._estimates[variant, schedule]
+
+    def demand(self, found: Simulation) -> int:
+        """What must fit the budget less its reserve."""
+        margin = found.margin_bytes if self._guards else 0
+        return guarded_peak(self._manager.workload.device, found.peak_bytes, margin)
+
+    def resident_bytes(self, stack: Stack) -> int:
+        return self._resident(self._manager.variant(stack))
+
+    def has_approximate_schedules(self) -> bool:
+        if not self.may_approximate:
+            return False
+        return any(each.approximation for each in self._manager.schedule_options(()).values())
+
+    def schedule(self, stack: Stack, approximate: bool, limit: int) -> Choice:
+        def estimate(candidate: Candidate) -> Trial:
+            names = [*(rewrite.name for rewrite in stack), *sorted(candidate.passes)]
+            self._say(f"Planning: {', '.join(names) or 'the model as it is'}")
+            found = self.estimate(stack, candidate.schedule)
+            return Trial(candidate, self.demand(found), found.seconds)
+
+        trial = estimate(_AS_IT_IS)
+        if trial.peak_bytes > limit:
+            candidates, resident = self.candidates(stack, approximate), self.resident_bytes(stack)
+            layers = keras_api.all_layers(self._manager.variant(stack).workload.model)
+            trial = search(candidates, estimate, resident, limit, costly=len(layers) > _MANY_LAYERS)
+        slowdown = trial.seconds / self.before.seconds
+        return Choice(stack, trial.candidate, trial.peak_bytes, trial.seconds, slowdown)
+
+    @without_collection()
+    def candidates(self, stack: Stack, approximate: bool) -> list[Candidate]:
+        variant, options = self._manager.variant(stack), self._manager.schedule_options(stack)
+        if not options:
+            return [_AS_IT_IS]
+        if (key := (variant, approximate, tuple(options))) not in self._candidates:
+            rows, resident = variant.workload.batch_size, self.resident_bytes(stack)
+            profile = self._profiler.profile(variant.shapes, rows, resident)
+            self._candidates[key] = list_candidates(profile, options, approximate)
+        return self._candidates[key]
+
+
+def _untraceable(workload: Workload, error: Exception) -> InputError:
+    if any(map(keras_api.remat_mode, keras_api.all_layers(workload.model))):
+        return InputError(
+            "The model was built under keras.RematScope, and Keras cannot trace its training step "
+            f"on TensorFlow: {first_line(error)} Build it without that scope. shrink does gradient "
+            "checkpointing by itself."
+        )
+    return InputError(
+        f"The model's training step cannot be traced: {first_line(error)} Check that `fit` works "
+        "on it, or give data, so that the shapes of the targets are known."
+    )

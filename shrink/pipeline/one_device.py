@@ -1,0 +1,48 @@
+"""Planning is for one device, also where the user trains on several."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import ParamSpec, TypeVar
+
+import keras
+import tensorflow as tf
+
+from shrink.internals import deferred, keras_api, keras_fit
+from shrink.ir.workload import Workload
+from shrink.read.frontend import strategy_of
+from shrink.runtime.analysis import stock
+
+A = ParamSpec("A")
+T = TypeVar("T")
+
+
+def on_one_device(function: Callable[A, T], *args: A.args, **kwargs: A.kwargs) -> T:
+    """Call `function` outside any strategy's scope. Scopes belong to a thread."""
+    if not tf.distribute.has_strategy():
+        return function(*args, **kwargs)
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *args, **kwargs).result()
+
+
+def in_its_strategy(model: keras.Model) -> contextlib.AbstractContextManager[object]:
+    """The scope in which new weights and optimizers for `model` must be made."""
+    strategy = strategy_of(model)
+    return (
+        contextlib.nullcontext() if strategy is tf.distribute.get_strategy() else strategy.scope()
+    )
+
+
+def undistributed(workload: Workload) -> Workload:
+    """For planning: the workload, or its clone without weights if those are on several devices."""
+    storage = map(keras_api.storage_of, workload.model.variables)
+    if not any(isinstance(variable, tf.distribute.DistributedValues) for variable in storage):
+        return workload
+    classes = {type(layer).__name__: type(layer) for layer in keras_api.all_layers(workload.model)}
+    with deferred.deferred_weights(), keras.saving.custom_object_scope(classes):
+        clone = keras.models.clone_model(workload.model, recursive=True)
+    stock.decline_cudnn(clone, stock.without_cudnn(workload.model))
+    optimizer = keras_fit.copy_optimizer_settings(workload.optimizer)
+    own_step = workload.own_step and (clone.layers[-1] if workload.wraps_call else clone)
+    return dataclasses.replace(workload, model=clone, optimizer=optimizer, own_step=own_step)
