@@ -12,7 +12,7 @@ endef
 group = $$($(PYTHON) -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))\
 ['project']['optional-dependencies']['$(1)'])")
 
-.PHONY: demo test lint bench bench-gpu bench-quality
+.PHONY: demo test test-quick golden lint bench bench-gpu bench-quality
 
 demo: .venv/.core
 	$(BIN)/python benchmarks/demo.py
@@ -20,10 +20,22 @@ demo: .venv/.core
 test: .venv/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
+# For the working loop: under two minutes on two cores.
+QUICK := tests/planner tests/formats tests/test_structure.py tests/test_sizes.py \
+	tests/ir tests/passes/test_exact.py tests/passes/test_lean_update.py tests/passes/test_int8.py \
+	tests/estimator/test_costs.py tests/runtime/test_recompute.py tests/quality/test_scoring.py
+
+test-quick: .venv/.dev
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile $(QUICK)
+
+golden: .venv/.core
+	$(BIN)/python -m tests.golden.plans $(ARGS)
+
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 # TORCH=1 adds the PyTorch rows, for a download of several gigabytes.
 bench: .venv/.bench $(if $(TORCH),.venv-torch/.ready)

@@ -1,6 +1,6 @@
 """What a pass is: see docs/writing-a-pass.md. Importing this loads no TensorFlow."""
 
-from shrink.pass_api.passes import ModelPass, SchedulePass, replace_layers
+from shrink.pass_api.passes import ModelPass, SchedulePass, replace_layers, why_not_editable
 from shrink.pass_api.registry import register
 from shrink.pass_api.rewrites import Alternatives, Declined, Rewrite
 from shrink.pass_api.schedules import BlockOption, ScheduleOptions
@@ -17,4 +17,5 @@ __all__ = [
     "SchedulePass",
     "register",
     "replace_layers",
+    "why_not_editable",
 ]

@@ -78,10 +78,19 @@ class SchedulePass(Pass, ABC):
         return ()
 
 
+def why_not_editable(workload: Workload) -> str:
+    """Why `replace_layers` cannot rebuild this model. Empty if it can."""
+    from shrink.ir import edit  # it loads TensorFlow
+
+    return edit.obstacle(workload) or ""
+
+
 def replace_layers(workload: Workload, layers: Mapping[str, Sequence[keras.Layer]]) -> Workload:
     """The workload with each named layer replaced by others, which are called one after another."""
     from shrink.ir import edit  # it loads TensorFlow
 
+    if reason := why_not_editable(workload):
+        raise ValueError(f"Its layers cannot be replaced: {reason}.")
     named = edit.named_layers(workload.model)
     edits = {id(named[name]): edit.Edit(new) for name, new in layers.items()}
     return dataclasses.replace(workload, model=edit.rebuild(workload.model, edits))
