@@ -163,8 +163,10 @@ def summarise(name: str, row: Row, outcomes: list[Outcome]) -> tuple[str, list[s
     peak = max(o.peak for o in outcomes)
     rivals = {rival: np.mean([o.rivals[rival] for o in outcomes]) for rival in outcomes[0].rivals}
     misses = [f"worse than {rival}" for rival, score in rivals.items() if score > after]
-    misses += ["peak"] * bool(row.most_peak and peak > row.most_peak)
-    misses += ["quality"] * bool(not before - after <= row.most_loss)
+    if row.most_peak and peak > row.most_peak:
+        misses.append("peak")
+    if not before - after <= row.most_loss:
+        misses.append("quality")
     cells = (
         name,
         row.task.name,

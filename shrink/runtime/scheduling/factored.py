@@ -82,10 +82,10 @@ class FactoredKernels:
         return gradients
 
     @staticmethod
-    def hold_back(gradient: Any, penalty: tf.Tensor) -> bool:
-        """Whether the update adds the regularizer's gradient itself, once `penalty` is known."""
+    def hold_back(gradient: Any, auxiliary: tf.Tensor) -> bool:
+        """Whether the update adds the regularizer's gradient itself, once `auxiliary` is known."""
         if isinstance(gradient, OuterProduct) and isinstance(gradient.after, list):
-            gradient.after.append(penalty)
+            gradient.after.append(auxiliary)
             return True
         return False
 

@@ -151,13 +151,13 @@ class Split:
             elif role == "dropout" and node.is_training(self._training) and node.operation.rate:
                 values[result] = _dropout(node.operation, x, piece, self._placements[result])
             elif role.startswith("global"):
-                values[result] = self._pool_piece(node, x, piece)
+                values[result] = self._pool_tile(node, x, piece)
             else:
                 run_node(node, values, self._training, self._conv_gradients)
         return [values[value_id] for value_id in self._live_out if value_id in values], normalized
 
-    def _pool_piece(self, node: Node, x: tf.Tensor, piece: Piece) -> tf.Tensor:
-        """This window's share of a global pooling, as [rows, terms, channels]."""
+    def _pool_tile(self, node: Node, x: tf.Tensor, piece: Piece) -> tf.Tensor:
+        """This tile's share of a global pooling, as [rows, terms, channels]."""
         placement = {a: extent for a, extent in self._placements[node.inputs[0]].items() if a}
         axes, mask = list(range(1, x.shape.rank - 1)), keras_api.mask_of(x)
         x = tf.cast(x, node.operation.variable_dtype)
@@ -170,15 +170,13 @@ class Split:
                 tf.reduce_sum(piece.keep_owned(t, placement), axes) for t in (x, weights)
             )
             return tf.stack([total, tf.zeros_like(total) + count], axis=1)
-        # Ties share a maximum's gradient equally, so each window also counts its own.
+        # Ties share a maximum's gradient equally, so each tile also counts its own.
         x = piece.keep_owned(x, placement, x.dtype.min)
         top = tf.reduce_max(x, axes, keepdims=True)
         ties = tf.reduce_sum(tf.cast(x == top, x.dtype), axes)
-        windows = math.prod(piece.divisions[axis].count for axis in placement)
-        value_id = tf.one_hot(piece.number % windows, windows, dtype=x.dtype)[None, :, None]
-        return tf.concat(
-            [value_id * tf.squeeze(top, axes)[:, None], value_id * ties[:, None]], axis=1
-        )
+        tiles = math.prod(piece.divisions[axis].count for axis in placement)
+        own = tf.one_hot(piece.number % tiles, tiles, dtype=x.dtype)[None, :, None]
+        return tf.concat([own * tf.squeeze(top, axes)[:, None], own * ties[:, None]], axis=1)
 
     def _finish_pool(self, node: Node, terms: tf.Tensor) -> tf.Tensor:
         values, counts = tf.split(terms, 2, axis=1)
@@ -223,7 +221,7 @@ def _update_moving_statistics(layer: Any, mean: tf.Tensor, variance: tf.Tensor) 
 
 
 def _dropout(layer: Any, x: tf.Tensor, piece: Piece, placement: Placement) -> tf.Tensor:
-    """Dropout whose draw is a hash of the position, and so the same in overlapping windows."""
+    """Dropout whose draw is a hash of the position, and so the same in overlapping tiles."""
     mask, x = keras_api.mask_of(x), tf.cast(x, layer.compute_dtype)
     (state,) = filter(is_seed, layer.variables)
     seed = keras_api.current_value(state)
