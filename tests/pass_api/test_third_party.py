@@ -71,8 +71,8 @@ def decoder():
     return compiled(keras.Input((32, 32, 2)), wide, layers.UpSampling2D(4, name="up"), narrow)
 
 
-def deep(activation="tanh"):
-    stack = [x for _ in range(10) for x in (layers.Dense(64), layers.Activation(activation))]
+def deep(activation):
+    stack = [x for _ in range(6) for x in (layers.Dense(64), layers.Activation(activation))]
     return compiled(keras.Input((1024, 2)), *stack, layers.Dense(1))
 
 
@@ -105,10 +105,11 @@ def test_a_pass_is_not_applied_to_a_model_that_fits():
 
 def test_an_exact_schedule_pass_is_placed_and_its_model_opens_without_it(folder):
     importlib.import_module("threes")
-    small, report, passes = rewritten(model := deep(), 0.85, passes="threes")
+    model = compiled(keras.Input((1024, 2)), *(layers.Dense(64, "tanh") for _ in range(18)))
+    small, report, passes = rewritten(model, 0.9, passes="threes", reserve=None)
     assert passes == [("threes", "exact")] and report["validation"]["relative_error"] < 1e-4
     batch = random_batch(model, 8)
-    assert training_peak(small, batch) < 0.9 * training_peak(model, batch)
+    assert training_peak(small, batch) < 0.8 * training_peak(model, batch)
     small.save(folder / "small.keras")
     registry._registered.clear()
     assert shrink.load(folder / "small.keras").get_config()["shrink"]["schedule"]["blocks"]

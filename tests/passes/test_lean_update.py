@@ -13,7 +13,15 @@ from shrink.runtime.plan import Schedule
 def workload(width=600):
     wide = keras.layers.Dense(width, name="wide")
     model = keras.Sequential([keras.Input((600,)), wide, keras.layers.Dense(2)])
-    return Workload(model, keras.optimizers.Adam(), {"loss": "mse"}, 4, ((600,),), "cpu")
+    return Workload(
+        model,
+        keras.optimizers.Adam(),
+        {"loss": "mse"},
+        4,
+        ((600,),),
+        "cpu",
+        target_specs=(((2,), "float32"),),
+    )
 
 
 def propose(workload):
