@@ -8,13 +8,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from shrink.errors import ExportError, InputError, first_line
+from shrink.errors import ExportError, InputError
 from shrink.export.reference import ROWS, Reference, as_text, reference_for, run_in_keras
 from shrink.export.tracing.lookup import takes_text
 from shrink.export.tracing.readers import Readers
 from shrink.export.tracing.sample_text import sample_text
 from shrink.export.tracing.signature import Port, Signature, signature_of, spatial_axes
 from shrink.internals import keras_api
+from shrink.ir import wrap
 from shrink.ir.data import Data
 from shrink.ir.samples import random_inputs
 from shrink.ir.strip import strip
@@ -23,13 +24,15 @@ from shrink.read.data.matching import read_data
 from shrink.read.shapes import input_shapes, with_input_shapes
 from shrink.runtime.model import planned_inputs
 
-# For a free axis, by the number of spatial axes. Each survives the usual strides.
+# For a free axis, by the number of spatial axes. The usual strides divide each.
 _ASSUMED_SIZES = {1: 256, 2: 224, 3: 32}
 _SAMPLE_ELEMENTS = 2**24
 
 
 @dataclass(frozen=True)
 class Source:
+    """What an export starts from: the function to convert, and the rows to check it on."""
+
     original: keras.Model  # with its loss and metrics
     signature: Signature
     shapes: tuple[Shape, ...]  # of one sample
@@ -165,34 +168,19 @@ def _wrapped(model: keras.Model, shapes: tuple[Shape, ...], data: Data | None) -
     """A subclassed model, as the only layer of a Functional one."""
     if not model.built:
         raise InputError("The model has not been built. Call it on a batch first.")
-    known, built = planned_inputs(model), keras_api.built_shape(model)
-    nest = None if built is None else keras.tree.map_shape_structure(lambda shape: 0, built)
-    nest = nest if known is None else known
-    if nest is None or len(keras.tree.flatten(nest)) != len(shapes):
-        nest = [0] * len(shapes) if len(shapes) > 1 else 0
-    # Keras records the shapes of the first call, and not its types.
-    has_table = any(isinstance(x, keras.layers.Embedding) for x in keras_api.all_layers(model))
-    dtypes = ["int32" if has_table and len(shapes) == len(s) == 1 else "float32" for s in shapes]
-    if len(shapes) == 1 and any(map(takes_text, keras_api.all_layers(model))):
-        dtypes = ["string"]
-    if known is not None:
-        dtypes = [tensor.dtype for tensor in keras.tree.flatten(known)]
+    planned, layers, dtypes = planned_inputs(model), keras_api.all_layers(model), None
     if data is not None:
         given = [array.dtype for array in data.take([0])[0]]
         dtypes = [{"f": "float32", "O": "string"}.get(dtype.kind, dtype.name) for dtype in given]
-    names = ["_".join(map(str, path)) for path, _ in keras.tree.flatten_with_path(nest)]
-    names = names if isinstance(nest, Mapping) else [f"input_{n}".rstrip("_") for n in names]
-    flat = [keras.Input(s, dtype=t, name=n) for s, t, n in zip(shapes, dtypes, names, strict=True)]
-    inputs = keras.tree.pack_sequence_as(nest, flat)
-    try:
-        outputs = model(inputs)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(
-            f"The model does not take inputs of shape {list(shapes)} and type {dtypes}: "
-            f"{first_line(error)} Pass a batch as data=."
-        ) from error
-    signature = signature_of(keras.Model(inputs, outputs))
-    if isinstance(outputs, Mapping):
+    elif planned is None and len(shapes) == 1:  # nothing records the type, so the layers hint at it
+        if any(map(takes_text, layers)):
+            dtypes = ["string"]
+        elif len(shapes[0]) == 1 and any(isinstance(x, keras.layers.Embedding) for x in layers):
+            dtypes = ["int32"]
+    structure = wrap.recorded_dtypes(model, planned)
+    graph = wrap.with_graph(model, wrap.symbolic_inputs(structure, shapes, dtypes, stem="input"))
+    signature = signature_of(graph)
+    if isinstance(graph.output, Mapping):
         return signature
     count = len(signature.output_names)
     numbered = tuple(f"output_{index}" for index in range(count))

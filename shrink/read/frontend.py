@@ -13,7 +13,7 @@ import tensorflow as tf
 from shrink import card
 from shrink.errors import InputError, first_line
 from shrink.internals import deferred, keras_api, keras_fit
-from shrink.ir import carry, edit, targets
+from shrink.ir import carry, targets, wrap
 from shrink.ir.data import Data
 from shrink.ir.workload import Shape, Workload
 from shrink.options import Options
@@ -23,10 +23,8 @@ from shrink.read.files.user_code import split_function
 from shrink.read.model import open_model
 from shrink.read.shapes import input_shapes, with_input_shapes
 from shrink.runtime.memory import donation
-from shrink.runtime.model import has_own_compile, has_own_step, overrides, plan_of
+from shrink.runtime.model import has_own_compile, has_own_step, overrides, plan_of, planned_inputs
 from shrink.runtime.optimizers import optimizers_of
-from shrink.runtime.plan import Plan
-from shrink.runtime.signature import inputs_from
 
 _USUAL_BATCH_SIZE = 32
 _KEPT_ARGUMENTS = ("loss", "loss_weights", "metrics", "weighted_metrics")
@@ -34,6 +32,8 @@ _KEPT_ARGUMENTS = ("loss", "loss_weights", "metrics", "weighted_metrics")
 
 @dataclass(frozen=True)
 class Job:
+    """One call's model, data and options, read and checked. The planner gets only `workload`."""
+
     opened: Opened
     workload: Workload
     batch_size: int  # over all replicas
@@ -48,6 +48,7 @@ class Job:
 def read_job(
     source: Any, options: Options, gpu: card.Card | None = None, *, values: bool = True
 ) -> Job:
+    """`source` is a model or a path. Without `values`, a file's weights are left unread."""
     if isinstance(source, keras.Model):
         donation.check_weights(source, refuse=values)
     opened = open_model(
@@ -68,13 +69,15 @@ def read_job(
     first = next((source for source in sources if source is not None), None)
     model, wraps_call = plain, False
     if not keras_api.is_stock_graph(plain):
-        model, wraps_call = _with_graph(plain, plan_of(given), options, first)
+        inputs = _inputs_for(plain, planned_inputs(given), options, first)
+        model, wraps_call = _graph_to_plan(plain, inputs)
     if own_step is not None and type(model) is type(plain):
         own_step = model  # a Sequential that now has its Input
     training = options.mode == "train"
-    if loss is None and own_step is None and not _penalties_suffice(given, compiled):
+    if loss is None and own_step is None and not _has_only_auxiliary_losses(given, compiled):
         loss = targets.suitable_loss(model)
-        notes += [f"The model has no loss, so {loss} is assumed. Set it with loss."] * training
+        if training:
+            notes.append(f"The model has no loss, so {loss} is assumed. Set it with loss.")
     step_data = as_fit_gives(first) if own_step is not None and first is not None else None
     data, held_out = (_matched(source, model, loss, step_data) for source in sources)
     notes += dict.fromkeys(note for found in (data, held_out) if found for note in found.notes)
@@ -130,7 +133,7 @@ def _named(module: Any, name: Any, what: str) -> Any:
     return name if what == "loss" else found
 
 
-def _penalties_suffice(model: keras.Model, compiled: dict[str, Any]) -> bool:
+def _has_only_auxiliary_losses(model: keras.Model, compiled: dict[str, Any]) -> bool:
     """A model compiled without a loss trains on what its custom layers pass to `add_loss`."""
     layers = keras_api.all_layers(model)[1:]
     custom = any(not type(layer).__module__.startswith("keras.") for layer in layers)
@@ -164,63 +167,36 @@ def _resized(model: keras.Model, shapes: Sequence[Shape]) -> keras.Model:
     return resized
 
 
-def _is_sequential(model: keras.Model) -> bool:
-    return isinstance(model, keras.Sequential) and type(model).call is keras.Sequential.call
-
-
-def _with_graph(
-    model: keras.Model, plan: Plan | None, options: Options, source: Any
-) -> tuple[keras.Model, bool]:
+def _graph_to_plan(model: keras.Model, inputs: Any) -> tuple[keras.Model, bool]:
     """A graph for a model that has none, and whether the model is its one layer."""
-    inputs = _inputs_for(model, plan, options, source)
+    is_sequential = type(model).call is keras.Sequential.call
+    as_layer = not (is_sequential and isinstance(inputs, keras.KerasTensor))
     try:
-        with deferred.deferred_weights():
-            if _is_sequential(model) and isinstance(inputs, keras.KerasTensor):
-                return edit.with_input(model, inputs), False
-            if overrides(model, "call"):
-                return keras.Model(inputs, model(inputs), name=f"{model.name}_graph"), True
-    except (ValueError, TypeError, RuntimeError) as error:
+        if overrides(model, "call"):
+            with deferred.deferred_weights():
+                return wrap.with_graph(model, inputs, as_layer=as_layer), as_layer
+    except InputError:
         if not overrides(model, "train_step"):  # which may prepare its batches first
-            shapes = [tuple(tensor.shape[1:]) for tensor in keras.tree.flatten(inputs)]
-            raise InputError(
-                f"The model cannot be called on inputs of shape {shapes}: {first_line(error)} "
-                "Give data, or the shape of one sample as input_shape."
-            ) from error
+            raise
     if not has_own_step(model):
         raise InputError("The model has neither a `call` nor a `train_step`. Give it one.")
     return keras.Model(inputs, keras.tree.map_structure(keras.ops.copy, inputs)), False
 
 
-def _inputs_for(model: keras.Model, plan: Plan | None, options: Options, source: Any) -> Any:
+def _inputs_for(model: keras.Model, planned: Any, options: Options, source: Any) -> Any:
     """Symbolic inputs, in the structure and the types of the data or else of an earlier call."""
     step_data = None if source is None else as_fit_gives(source)
     data = None if step_data is None else read_data(_inputs_in(step_data, "array"), keras.Model())
-    given, built = options.input_shape, keras_api.built_shape(model)
-    dtypes = None if built is None else keras.tree.map_shape_structure(lambda _: "float32", built)
-    if keras_api.functional(model) is not None:
-        dtypes = keras.tree.map_structure(lambda tensor: tensor.dtype, model.input)
-    elif step_data is not None:
+    given, dtypes, rows = options.input_shape, wrap.recorded_dtypes(model, planned), None
+    if keras_api.functional(model) is None and step_data is not None:
         (dtypes,) = _inputs_in(step_data, "dtype")
-    elif plan and plan.inputs:
-        known = inputs_from(plan.inputs)
-        dtypes = keras.tree.map_structure(lambda tensor: tensor.dtype, known)
-        given = given or [tensor.shape[1:] for tensor in keras.tree.flatten(known)]
-    shapes = input_shapes(model, given, data)
-    if dtypes is None or len(keras.tree.flatten(dtypes)) != len(shapes):
-        dtypes = ("float32",) * len(shapes) if len(shapes) > 1 else "float32"
-    rows = None
+    elif keras_api.functional(model) is None and planned is not None:
+        given = given or [tensor.shape[1:] for tensor in keras.tree.flatten(planned)]
     if any(getattr(layer, "stateful", False) for layer in keras_api.all_layers(model)):
+        built = keras_api.built_shape(model)
         rows = options.batch_size or (built and keras.tree.flatten(built)[0])
-    inputs = [
-        keras.Input(
-            shape,
-            rows,
-            dtype,
-            name=path[0] if isinstance(dtypes, dict) and len(path) == 1 else None,
-        )
-        for shape, (path, dtype) in zip(shapes, keras.tree.flatten_with_path(dtypes), strict=True)
-    ]
-    return keras.tree.lists_to_tuples(keras.tree.pack_sequence_as(dtypes, inputs))
+    inputs = wrap.symbolic_inputs(dtypes, input_shapes(model, given, data), batch_size=rows)
+    return keras.tree.lists_to_tuples(inputs)
 
 
 def _batch_size(model: keras.Model, options: Options, source: Any, notes: list[str]) -> int:
@@ -243,7 +219,7 @@ def _optimizer(model: keras.Model, options: Options, notes: list[str]) -> tuple[
     elif optimizer is None:
         optimizer = keras.optimizers.Adam()
         notes.append("The model has no optimizer, so Adam is assumed. Set it with optimizer.")
-    else:  # its user has decided on loss scaling
+    else:  # whoever compiled the model chose whether to scale the loss
         mixed = bool((plan := plan_of(model)) and plan.loss_scaling)
     for each in (optimizer, *optimizers_of(model).values()):
         try:
@@ -267,7 +243,7 @@ def _jit_compile(model: keras.Model, options: Options, *, is_live: bool) -> bool
         return options.jit_compile
     if plan_of(model):
         return model.get_compile_config().get("jit_compile", "auto")  # type: ignore[no-any-return]
-    # Keras keeps only what "auto" came to, so False means little unless a GPU was in sight.
+    # Keras resolves "auto" when it compiles, so False is the user's choice only with a GPU.
     found = model.jit_compile if model.compiled else "auto"
     if found is False and is_live and card.has_gpu():
         return False
@@ -277,7 +253,7 @@ def _jit_compile(model: keras.Model, options: Options, *, is_live: bool) -> bool
 
 
 def _has_one_replica(model: keras.Model) -> bool:
-    """Keras turns XLA off under any strategy."""
+    """Whether the model is under a strategy of one replica, where Keras turns XLA off too."""
     is_distributed = tf.distribute.has_strategy() or (
         model.distribute_strategy is not tf.distribute.get_strategy()
     )
