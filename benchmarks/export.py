@@ -35,7 +35,7 @@ from keras import applications, layers
 
 from shrink.errors import ShrinkError, first_line
 from shrink.export import session
-from shrink.export.graph.network import file_size
+from shrink.export.graph.files import file_size
 from shrink.export.reference import relative_error
 from shrink.export.write import PRECISIONS
 from shrink.inference.api import export_onnx

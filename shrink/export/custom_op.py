@@ -1,4 +1,4 @@
-"""An ONNX operator inside a TensorFlow graph: a `PyFunc` that never runs, and names it."""
+"""A custom op for any ONNX operator: a `PyFunc` that never runs, whose token names it."""
 
 import json
 from collections.abc import Sequence

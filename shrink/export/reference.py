@@ -18,7 +18,9 @@ from shrink.read.legacy.verify import full_precision, on_host
 from shrink.sizes import format_size
 
 ROWS = 3  # more than one, so that the free batch axis is exercised
-_DRAWS = 6
+_DRAWS = 6  # extra runs of a random model, to measure its noise
+_NOISE_MARGIN = 4  # so few runs understate the largest difference
+_LIVE_TENSORS = 3  # at once in a layer: its input, its output and a temporary
 _CHEAP_BYTES = 96 * 2**20  # for the largest tensor
 # By the number of spatial axes: a crop's least size, and the strides that it must respect.
 _CROPS = {1: (1024, 256), 2: (128, 64), 3: (32, 32)}
@@ -29,6 +31,8 @@ _CHANGED_INTEGERS = 0.01  # rounding can break a tie in an argmax
 
 @dataclass(frozen=True)
 class Reference:
+    """A batch and Keras's outputs for it."""
+
     signature: Signature  # the one to convert: a crop needs free axes
     feed: dict[str, np.ndarray]
     outputs: list[np.ndarray]
@@ -43,7 +47,7 @@ class Reference:
         ):
             if got.shape != expected.shape:
                 problem = f"has the shape {got.shape} in ONNX and {expected.shape} in Keras"
-            elif (gap := _gap(got, expected)) > 4 * noise + _allowance(expected):
+            elif (gap := _gap(got, expected)) > _NOISE_MARGIN * noise + _allowance(expected):
                 problem = f"differs from Keras's by {gap / _scale(expected):.2g} (relative)"
             else:
                 continue
@@ -94,7 +98,7 @@ def reference_for(signature: Signature, rows: Sequence[np.ndarray]) -> Reference
             return cropped
         rows = [array[:1] for array in rows]
         function = _traced(signature, rows)
-    if 3 * _largest_tensor(function) > psutil.virtual_memory().available:
+    if _LIVE_TENSORS * _largest_tensor(function) > psutil.virtual_memory().available:
         raise ExportError(
             f"One sample needs a tensor of {format_size(_largest_tensor(function))}, so this "
             "machine cannot compare the ONNX file with Keras. Export on a larger one."
@@ -130,7 +134,7 @@ def _crop(array: np.ndarray) -> np.ndarray:
 
 
 def _traced(signature: Signature, examples: Sequence[Any]) -> Any:
-    """One run, or several of a random model."""
+    """A function that runs the model once, or several times if it draws random numbers."""
 
     def run(inputs: list[Any]) -> list[list[Any]]:
         with keras.StatelessScope(), on_host(signature.model):

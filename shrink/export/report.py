@@ -1,6 +1,6 @@
 """What an export produced, and what was measured."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from shrink.sizes import format_size
@@ -8,7 +8,7 @@ from shrink.sizes import format_size
 
 @dataclass(frozen=True)
 class ExportReport:
-    """What was not measured is None."""
+    """The file that an export wrote, and how it ran. What was not measured is None."""
 
     path: str
     precision: str
@@ -21,6 +21,9 @@ class ExportReport:
     session_options: dict[str, Any] = field(default_factory=dict)
     quality: dict[str, Any] | None = None  # metric, before, after
     notes: tuple[str, ...] = ()
+
+    def with_notes(self, *notes: str) -> "ExportReport":
+        return replace(self, notes=(*self.notes, *notes))
 
     def to_dict(self) -> dict[str, Any]:
         return {**asdict(self), "notes": list(self.notes)}

@@ -33,7 +33,7 @@ _NO_ROOM = ("Failed to allocate memory", "out of memory", "ALLOC_FAILED")
 
 
 class OverLimit(ExportError):
-    """A session needed more of the card than `Options.card_bytes`."""
+    """A session needed more of the card than `SessionOptions.card_bytes`."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,9 @@ class SessionOptions:
             # Otherwise glibc keeps freed blocks of up to 32 MB.
             "environment": {"MALLOC_MMAP_THRESHOLD_": "65536"} if self.lean else {},
         }
+
+
+LEAN = SessionOptions(lean=True, prepack=False)  # for checks, where time does not matter
 
 
 @dataclass(frozen=True)
@@ -120,10 +123,10 @@ def _predict(path: Path, feeds: Sequence[Feed], options: SessionOptions) -> list
         session = open_session(path, options)
         return [session.run(None, dict(feed)) for feed in feeds]
     except Exception as error:
-        from shrink.export.graph.network import Network
+        # Imported late, so that a worker that succeeds loads no onnx.
         from shrink.export.graph.optimize import rejection
 
-        raise rejection(Network.load(path), error) from error
+        raise rejection(path, error) from error
 
 
 def measure(

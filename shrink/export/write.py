@@ -1,10 +1,10 @@
 """Writes a Keras model as an ONNX file that has been run and compared with it."""
 
+import functools
 import math
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -12,8 +12,8 @@ import keras
 from shrink import card
 from shrink.errors import ExportError, InputError
 from shrink.export import session
-from shrink.export.build import build, staging
-from shrink.export.graph.network import INLINE_LIMIT, data_path, file_size
+from shrink.export.build import Converted, Stage, build, staging
+from shrink.export.graph import files
 from shrink.export.quantize.precision import Narrowed, Narrower
 from shrink.export.report import ExportReport
 from shrink.export.source import source_of
@@ -37,6 +37,7 @@ def write_onnx(
     quantization_ranges: Mapping[str, tuple[float, float]] | None,
     measure: bool,
 ) -> ExportReport:
+    """`export_onnx` without a budget: convert, quantize, check and measure."""
     if precision not in PRECISIONS:
         raise InputError(f"The precision must be one of {PRECISIONS}, but is {precision!r}.")
     check_quality_loss(max_quality_loss)
@@ -46,41 +47,57 @@ def write_onnx(
         built = build(source, stage.folder)
         sample_size = sum(map(math.prod, source.shapes))
         rows = source.fixed_batch or max(1, min(_TIMED_ROWS, _TIMED_ELEMENTS // sample_size))
-        result, notes = Narrowed(built.network, (), None, ()), list(built.notes)
+        result = Narrowed(built.model)
         if precision != "float32":
-            built.check(built.network)
-            judge = Judge(
-                source,
-                built.reference.feed,
-                max_quality_loss,
-                lambda feeds: built.run(built.draft(built.network), feeds),
-            )
+            judge = judge_of(built, max_quality_loss)
             raced = {name: (rows, *array.shape[1:]) for name, array in built.reference.feed.items()}
             narrower = Narrower(built, precision, judge, quantization_ranges)
             result = narrower.for_cuda() if wanted == session.CUDA else narrower.for_size(raced)
-            notes += result.notes
-        built.finish(result.network, stage.file)
-        outputs = built.run_finished(stage.file, result.network)
-        error = (built.reference.error if result.layers else built.reference.check)(outputs)
-        if data_path(stage.file).exists():
-            notes.append(
-                f"The weights are in {data_path(stage.target).name}. Keep the two together."
-            )
-        options = session.SessionOptions(prepack=result.network.weight_bytes <= INLINE_LIMIT)
-        measured = None
-        if measure:
-            batch = (built.reference.feed, source.batch_shapes(rows))
-            measured = _measure(stage.file, batch, wanted, options)
-            notes += measured.notes
-        provider, size = measured.provider if measured else session.CPU, file_size(stage.file)
+        is_inline = files.weight_bytes(result.model) <= files.INLINE_LIMIT
+        options = session.SessionOptions(prepack=is_inline)
+        report = write_checked(built, stage, result, precision, rows, options, wanted)
+        if not measure:
+            return report
+        try:
+            return measured(report, built, stage, options, wanted)
+        except ExportError as error:
+            if wanted == session.CPU:
+                raise
+            # After training, TensorFlow holds the card. That is no reason to lose a checked file.
+            note = f"{session.cuda_failure(error)} The latency and the peak are the CPU's."
+            return measured(report, built, stage, options, session.CPU).with_notes(note)
+
+
+def judge_of(built: Converted, max_quality_loss: float) -> Judge:
+    """A quality gate whose baseline is the float32 model, once that agrees with Keras."""
+    built.check(built.model)
+    baseline = functools.partial(built.run, built.model)
+    return Judge(built.source, built.reference.feed, max_quality_loss, baseline)
+
+
+def write_checked(
+    built: Converted,
+    stage: Stage,
+    result: Narrowed,
+    precision: str,
+    rows: int,
+    options: session.SessionOptions,
+    provider: str,
+) -> ExportReport:
+    """Write the stage's file and compare it with Keras. Weights not prepacked are external."""
+    outputs = built.finish(result.model, stage.file, external=not options.prepack)
+    notes = [*built.source.notes, *built.reference.notes, *result.notes]
+    if files.data_path(stage.file).exists():
+        name = files.data_path(stage.target).name
+        notes.append(f"The weights are in {name}. Keep the two together.")
     return ExportReport(
         path=str(stage.target),
         precision=precision if result.layers else "float32",
-        size_bytes=size,
-        error=error,
-        latency_seconds=measured.latency_seconds if measured else None,
-        peak_bytes=measured.peak_bytes if measured else None,
-        provider=provider,
+        size_bytes=files.file_size(stage.file),
+        error=(built.reference.error if result.layers else built.reference.check)(outputs),
+        latency_seconds=None,
+        peak_bytes=None,
+        provider=session.CPU,
         batch_size=rows,
         session_options=options.to_dict(provider),
         quality=result.quality,
@@ -88,17 +105,16 @@ def write_onnx(
     )
 
 
-def _measure(
-    file: Path, batch: tuple[Any, Any], provider: str, options: session.SessionOptions
-) -> session.Measurement:
-    """After training, TensorFlow holds the card. That is no reason to lose a checked file."""
-    try:
-        measured: session.Measurement = session.call(
-            "measure", file, *batch, provider, options=options
-        )
-    except ExportError as error:
-        if provider == session.CPU:
-            raise
-        note = f"{session.cuda_failure(error)} The latency and the peak are the CPU's."
-        return replace(_measure(file, batch, session.CPU, options), notes=(note,))
-    return measured
+def measured(
+    report: ExportReport,
+    built: Converted,
+    stage: Stage,
+    options: session.SessionOptions,
+    provider: str,
+) -> ExportReport:
+    """`report` with the latency and the peak of the stage's file, measured in a fresh process."""
+    batch = (built.reference.feed, built.source.batch_shapes(report.batch_size))
+    found = session.call("measure", stage.file, *batch, provider, options=options)
+    seconds, peak = found.latency_seconds, found.peak_bytes
+    report = replace(report, latency_seconds=seconds, peak_bytes=peak, provider=found.provider)
+    return report.with_notes(*found.notes)

@@ -4,19 +4,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import onnx_ir as ir
 import psutil
 
 from shrink.errors import ExportError
 from shrink.export import session
 from shrink.export.build import Converted, Stage, build
-from shrink.export.graph import loops
-from shrink.export.graph.network import INLINE_LIMIT, Network, data_path, file_size
+from shrink.export.graph import files, loops
 from shrink.export.quantize.nodes import Range
 from shrink.export.quantize.precision import Narrowed, Narrower
 from shrink.export.reference import run_in_keras
 from shrink.export.report import ExportReport
 from shrink.export.source import Source
 from shrink.export.tracing.signature import signature_of, with_free_axes
+from shrink.export.write import judge_of, measured, write_checked
 from shrink.inference.memory import FLOAT32, Target
 from shrink.inference.schedule import InferenceSchedule
 from shrink.quality.judge import Judge
@@ -24,6 +25,7 @@ from shrink.read.shapes import fits
 from shrink.sizes import format_size
 
 _TRIES = 6
+_CHECKED_STRIPS = 4  # in each stretch, when the loops are compared with Keras
 _DEFAULT_OPTIONS_FACTOR = 4  # the arena and the memory pattern take up to three times the peak
 _OVERSHOOT = 1.15  # assumed, where a session is stopped at its limit and so shows no peak
 _KINDS = {"table": "Gather", "matrix": "MatMul", "convolution": "Conv"}
@@ -44,6 +46,8 @@ class AttemptResult:
 
 @dataclass(frozen=True)
 class Attempt:
+    """What stays the same while the planner tries one target after another."""
+
     source: Source
     stage: Stage
     budget: int
@@ -69,15 +73,17 @@ class Attempt:
                 result = self._narrowed(built, target)
             if isinstance(result, AttemptFailure):
                 return result
-            unplanned = max(0, result.network.weight_bytes - sum(target.weight_sizes))
+            weight_bytes = files.weight_bytes(result.model)
+            unplanned = max(0, weight_bytes - sum(target.weight_sizes))
             mapped = target.peak(schedule) + unplanned
             if mapped > room:
                 reason = f"the weights take {format_size(unplanned)} more than was planned."
                 left = min(left, room - unplanned)
                 continue
             _check_loops(built, schedule, target.workload.batch_size)
+            # While a session loads, it holds inline weights twice.
             inline = target.peak(schedule, external=False) + 2 * unplanned
-            external |= inline > room or result.network.weight_bytes > INLINE_LIMIT
+            external |= inline > room or weight_bytes > files.INLINE_LIMIT
             lean |= _DEFAULT_OPTIONS_FACTOR * inline > room
             options = session.SessionOptions(lean, prepack=not external, card_bytes=self.card_bytes)
             try:
@@ -91,9 +97,10 @@ class Attempt:
                     )
                 peak = report.peak_bytes
                 reason = f"the session's measured peak is {format_size(peak)}."
+            # Over the budget: try lean options, then external weights, then a tighter schedule.
             if not lean:
                 lean = True
-            elif on_host and not external and 2 * result.network.weight_bytes > peak - room:
+            elif on_host and not external and 2 * weight_bytes > peak - room:
                 external = True
             else:
                 fixed = target.resident_bytes + unplanned
@@ -104,15 +111,10 @@ class Attempt:
         return AttemptFailure(reason)
 
     def _narrowed(self, built: Converted, target: Target) -> Narrowed | AttemptFailure:
-        plain = Narrowed(built.network, (), None, ())
+        plain = Narrowed(built.model)
         if target.precision is FLOAT32 and not target.low_rank:
             return plain
-        built.check(built.network)
-
-        def converted(feeds: Sequence[session.Feed]) -> list[np.ndarray]:
-            return built.run(built.draft(built.network), feeds)
-
-        judge = Judge(self.source, built.reference.feed, self.max_quality_loss, converted)
+        judge = judge_of(built, self.max_quality_loss)
         if target.low_rank:
             whole = Judge(self.source, built.reference.feed, self.max_quality_loss, self._original)
             verdict = whole.verdict(judge.expected)
@@ -145,63 +147,40 @@ class Attempt:
         result: Narrowed,
         options: session.SessionOptions,
     ) -> ExportReport:
-        file, workload = self.stage.file, target.workload
-        network = _scheduled(built, result.network, schedule, workload.batch_size)
-        data_path(file).unlink(missing_ok=True)
-        built.finish(network, file, external=not options.prepack)
-        outputs = built.run_finished(file, network)
-        error = (built.reference.error if result.layers else built.reference.check)(outputs)
-        notes, measured = [*built.notes, *result.notes], None
-        wanted = session.CUDA if workload.device == "gpu" else session.CPU
-        if (
-            self.validate
-            and wanted == session.CPU
-            and target.peak(schedule) > psutil.virtual_memory().available
-        ):
-            notes.append("This machine has too little free memory to measure the peak.")
-        elif self.validate:
-            batch = (built.reference.feed, built.source.batch_shapes(workload.batch_size))
-            try:
-                measured = session.call("measure", file, *batch, wanted, options=options)
-                notes += measured.notes
-            except ExportError as failure:
-                if wanted == session.CPU or isinstance(failure, session.OverLimit):
-                    raise
-                checked = "The peak is an estimate; the CPU checked the outputs."
-                notes.append(f"{session.cuda_failure(failure)} {checked}")
-        if data_path(file).exists():
-            notes.append(
-                f"The weights are in {data_path(self.stage.target).name}. Keep the two together."
-            )
-        return ExportReport(
-            path=str(self.stage.target),
-            precision=target.precision.name if result.layers else "float32",
-            size_bytes=file_size(file),
-            error=error,
-            latency_seconds=measured and measured.latency_seconds,
-            peak_bytes=measured and measured.peak_bytes,
-            provider=measured.provider if measured else session.CPU,
-            batch_size=workload.batch_size,
-            session_options=options.to_dict(wanted),
-            quality=result.quality,
-            notes=tuple(notes),
-        )
+        rows, precision = target.workload.batch_size, target.precision.name
+        wanted = session.CUDA if target.workload.device == "gpu" else session.CPU
+        result = replace(result, model=_scheduled(built, result.model, schedule, rows))
+        report = write_checked(built, self.stage, result, precision, rows, options, wanted)
+        if not self.validate:
+            return report
+        if wanted == session.CPU and target.peak(schedule) > psutil.virtual_memory().available:
+            return report.with_notes("This machine has too little free memory to measure the peak.")
+        try:
+            return measured(report, built, self.stage, options, wanted)
+        except ExportError as failure:
+            if wanted == session.CPU or isinstance(failure, session.OverLimit):
+                raise
+            checked = "The peak is an estimate; the CPU checked the outputs."
+            return report.with_notes(f"{session.cuda_failure(failure)} {checked}")
 
 
 def _scheduled(
-    built: Converted, network: Network, schedule: InferenceSchedule, batch_size: int
-) -> Network:
+    built: Converted, model: ir.Model, schedule: InferenceSchedule, batch_size: int
+) -> ir.Model:
     if schedule.stretches:
-        network = loops.in_strips(network, built.openings, [s.most for s in schedule.stretches])
-    return loops.in_pieces(network, schedule.rows) if schedule.rows < batch_size else network
+        model = loops.in_strips(model, built.loop_ports, [s.most for s in schedule.stretches])
+    return loops.in_micro_batches(model, schedule.rows) if schedule.rows < batch_size else model
 
 
 def _check_loops(built: Converted, schedule: InferenceSchedule, batch_size: int) -> None:
-    """Compare with Keras at a scale where the few rows, or their crop, make every loop repeat."""
+    """Compare the loops with Keras, in steps so small that each repeats on the reference's rows."""
     sample, is_split = next(iter(built.reference.feed.values())), schedule.rows < batch_size
     if is_split or schedule.stretches:
         share = sample.shape[1] / built.source.shapes[0][0] if sample.ndim > 1 else 1
-        strips = (replace(s, most=int(s.most * s.count * share / 4)) for s in schedule.stretches)
+        strips = (
+            replace(s, most=int(s.most * s.count * share / _CHECKED_STRIPS))
+            for s in schedule.stretches
+        )
         rows = max(1, min(schedule.rows, len(sample) - 1))
         small = replace(schedule, rows=rows, stretches=tuple(strips))
-        built.check(_scheduled(built, built.network, small, batch_size if is_split else rows))
+        built.check(_scheduled(built, built.model, small, batch_size if is_split else rows))

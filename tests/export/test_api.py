@@ -9,7 +9,7 @@ from keras import layers
 
 from shrink.errors import ExportError, InputError
 from shrink.export import build, reference
-from shrink.export.graph import network, optimize
+from shrink.export.graph import files, optimize
 from shrink.export.tracing import native
 from shrink.inference.api import export_onnx
 from shrink.read.files.user_code import read_custom_objects
@@ -108,8 +108,8 @@ class TestInProcess:
         file.assert_matches(model, np.random.default_rng(0).random((1, 300, 270, 1), "float32"))
 
     def test_large_weights_go_to_a_file_beside_the_graph(self, stack, file, monkeypatch):
-        monkeypatch.setattr(network, "INLINE_LIMIT", 10**6)
-        monkeypatch.setattr(network, "_BLOCK_BYTES", 10**5)
+        monkeypatch.setattr(files, "INLINE_LIMIT", 10**6)
+        monkeypatch.setattr(files, "_BLOCK_BYTES", 10**5)
         monkeypatch.setattr(optimize, "_GIANT_BYTES", 10**6)
         seen, trace = [], build.trace
         monkeypatch.setattr(build, "trace", lambda *args: seen.append(trace(*args)) or seen[0])

@@ -10,16 +10,18 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import tensorflow as tf
 
 from shrink.errors import ExportError, first_line
 from shrink.export.custom_op import TOKEN, TOKENIZER
-from shrink.export.graph.network import IR_VERSION, OPSET, Network, nodes, rename
+from shrink.export.graph import edit, files
 from shrink.export.graph.optimize import optimize
 
 LAYER_SCOPE = "layer.{}"
 _LAYER_SCOPE = re.compile(r"layer\.(\d+)")
-# tf2onnx's other optimizers copy the graph often, and onnxruntime's do their work.
+_IR_VERSION = 8
+# These keep TensorFlow from inlining a function.
 _FUNCTION_ATTRIBUTES = ("_XlaMustCompile", "_XlaCompile", "_noinline", "_lower_using_switch_merge")
 
 
@@ -30,9 +32,8 @@ class Traced:
     graph: bytes
     inputs: dict[str, str]  # with their names in ONNX
     outputs: dict[str, str]
-    constants: dict[str, np.ndarray]  # the values of the other placeholders, by size
-    arrays: dict[str, np.ndarray]
-    files: dict[str, Path]
+    constants: dict[str, np.ndarray]  # small weights, which tf2onnx may need to read
+    weights: dict[str, ir.TensorProtocol]  # the others, which stay placeholders until it is done
     layer_names: list[str]  # by the number in LAYER_SCOPE
 
     def layer_of(self, node_name: str) -> str:
@@ -42,25 +43,34 @@ class Traced:
 
 def convert(traced: Traced, path: Path) -> None:
     """Write the graph to `path`, with its weights beside it."""
-    network = Network.of(_to_onnx(traced), path.parent)
-    network.weights.update(traced.arrays)
-    network.weights.update({n: np.load(file, mmap_mode="r") for n, file in traced.files.items()})
-    real_inputs = [value for value in network.graph.input if value.name in traced.inputs]
-    del network.graph.input[:]
-    network.graph.input.extend(real_inputs)
-    for node in nodes(network.graph):
-        node.name = network.fresh(traced.layer_of(node.name) + "/")
-    rename(network.graph, {**traced.inputs, **traced.outputs})
-    network.model.ir_version = IR_VERSION
-    optimize(network, path.parent).save(path, external=True)
+    model = _to_onnx(traced)
+    graph, model.ir_version = model.graph, _IR_VERSION
+    for value in list(graph.inputs):
+        if value.name in traced.weights:
+            edit.freeze(graph, value, traced.weights[value.name])
+        elif value.name in traced.inputs:
+            value.name = traced.inputs[value.name]
+        else:
+            graph.inputs.remove(value)
+    names = [traced.outputs[str(value.name)] for value in graph.outputs]
+    ir.convenience.rename_values(graph.outputs, names)
+    for node in graph.all_nodes():  # tf2onnx copies the operations that it does not know
+        layer = traced.layer_of(node.name or "")
+        node.name = f"{layer}/"
+        if f"{node.domain}.{node.op_type}" == TOKENIZER:
+            # Not by `extra_opset`, with which tf2onnx writes more of onnxruntime's own operators.
+            model.opset_imports.setdefault(node.domain, 1)
+        elif not onnx.defs.has(node.op_type, node.domain):
+            raise _unconvertible(layer, f"ONNX has no {node.op_type}")
+    files.save(optimize(model, path.parent), path, external=True)
 
 
-def _to_onnx(traced: Traced) -> onnx.ModelProto:
+def _to_onnx(traced: Traced) -> ir.Model:
     from tf2onnx import optimizer, tf_loader, tfonnx
 
     from shrink.export.graph import handlers
 
-    inputs = [*traced.inputs, *traced.arrays, *traced.files]
+    inputs = [*traced.inputs, *traced.weights]
     outputs = list(traced.outputs)
     with tf.Graph().as_default():
         definition = tf_loader.tf_optimize(inputs, outputs, _prepare(traced))
@@ -72,7 +82,7 @@ def _to_onnx(traced: Traced) -> onnx.ModelProto:
             tf.import_graph_def(definition, name="")
             graph = tfonnx.process_tf_graph(
                 imported,
-                opset=OPSET,
+                opset=edit.OPSET,
                 input_names=inputs,
                 output_names=outputs,
                 extra_opset=[onnx.helper.make_opsetid("ai.onnx.ml", 2)],
@@ -82,21 +92,14 @@ def _to_onnx(traced: Traced) -> onnx.ModelProto:
         raise _unconvertible(layer, first_line(error)) from error
     finally:
         logging.getLogger("tf2onnx").removeHandler(failures)
+    # tf2onnx's other optimizers copy the graph often, and onnxruntime's do their work.
     chosen = {
         "fold_constants": optimizer.ConstFoldOptimizer,
         "loop_optimizer": optimizer.LoopOptimizer,
         "remove_identity": optimizer.IdentityOptimizer,
     }
     graph = optimizer.optimize_graph(graph, catch_errors=False, optimizers=chosen)
-    model: onnx.ModelProto = graph.make_model("")
-    for node in nodes(model.graph):  # tf2onnx copies what it does not know
-        if f"{node.domain}.{node.op_type}" == TOKENIZER:
-            # Not by `extra_opset`, with which tf2onnx writes more of onnxruntime's own operators.
-            if all(entry.domain != node.domain for entry in model.opset_import):
-                model.opset_import.append(onnx.helper.make_opsetid(node.domain, 1))
-        elif not onnx.defs.has(node.op_type, node.domain):
-            raise _unconvertible(traced.layer_of(node.name), f"ONNX has no {node.op_type}")
-    return model
+    return ir.serde.deserialize_model(graph.make_model(""))
 
 
 def _prepare(traced: Traced) -> Any:

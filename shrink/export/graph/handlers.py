@@ -10,7 +10,7 @@ from tf2onnx import tfonnx, utils  # noqa: F401  (tfonnx registers tf2onnx's own
 from tf2onnx.handler import tf_op
 
 from shrink.export.custom_op import read_token
-from shrink.export.graph.network import OPSET
+from shrink.export.graph.edit import OPSET
 
 _STOCK = dict(tf_op.create_mapping(OPSET, None))
 # What onnxruntime's Where takes.
@@ -21,8 +21,8 @@ def known_operations() -> list[str]:
     return list(tf_op.create_mapping(OPSET, None))
 
 
-class _Site:
-    """A TensorFlow node, and the means to replace it."""
+class _TfNode:
+    """A node of tf2onnx's graph. A call adds an ONNX node, and `become` replaces this one."""
 
     def __init__(self, graph: Any, node: Any) -> None:
         self.graph, self.node, self.inputs = graph, node, list(node.input)
@@ -50,13 +50,13 @@ class _Site:
         return str(self.graph.make_const(utils.make_name("c"), value).output[0])
 
 
-def _handles(*operations: str) -> Callable[[Callable[[_Site], bool]], None]:
+def _handles(*operations: str) -> Callable[[Callable[[_TfNode], bool]], None]:
     """Register a function that returns False to leave a node to tf2onnx."""
 
-    def register(function: Callable[[_Site], bool]) -> None:
+    def register(function: Callable[[_TfNode], bool]) -> None:
         def convert(_: Any, /, graph: Any, node: Any, **settings: Any) -> None:
             operation = node.type
-            if not function(_Site(graph, node)):
+            if not function(_TfNode(graph, node)):
                 stock, own = _STOCK[operation]
                 node.type = own.get("onnx_op") or operation
                 stock(graph, node, **{**settings, **own, "tf_op": operation})
@@ -67,42 +67,42 @@ def _handles(*operations: str) -> Callable[[Callable[[_Site], bool]], None]:
 
 
 @_handles("PyFunc")
-def _stand_in(site: _Site) -> bool:
-    kind, inputs, attributes = read_token(site.node.get_attr_value("token"), site.inputs)
-    return site.become(kind, *inputs, **attributes)
+def _custom_op(op: _TfNode) -> bool:
+    kind, inputs, attributes = read_token(op.node.get_attr_value("token"), op.inputs)
+    return op.become(kind, *inputs, **attributes)
 
 
 @_handles("Erfc")
-def _erfc(site: _Site) -> bool:
+def _erfc(op: _TfNode) -> bool:
     # Exact gelu has erfc(-x * c). As 1 + erf(x / (1 / c)), runtimes know it and fuse it.
-    if (product := site.node.inputs[0]).type == "Mul":
+    if (product := op.node.inputs[0]).type == "Mul":
         for negated, factor in (product.inputs, product.inputs[::-1]):
             if negated.type == "Neg" and factor.is_const() and factor.is_scalar():
-                scaled = site("Div", negated.input[0], 1 / factor.get_tensor_value())
-                return site.become("Add", site("Erf", scaled), 1)
-    return site.become("Sub", 1, site("Erf", site.inputs[0]))
+                scaled = op("Div", negated.input[0], 1 / factor.get_tensor_value())
+                return op.become("Add", op("Erf", scaled), 1)
+    return op.become("Sub", 1, op("Erf", op.inputs[0]))
 
 
 @_handles("Expm1")
-def _expm1(site: _Site) -> bool:
-    return site.become("Sub", site("Exp", site.inputs[0]), 1)
+def _expm1(op: _TfNode) -> bool:
+    return op.become("Sub", op("Exp", op.inputs[0]), 1)
 
 
 @_handles("Log1p")
-def _log1p(site: _Site) -> bool:
-    return site.become("Log", site("Add", site.inputs[0], 1))
+def _log1p(op: _TfNode) -> bool:
+    return op.become("Log", op("Add", op.inputs[0], 1))
 
 
 @_handles("SelectV2")
-def _select(site: _Site) -> bool:
+def _select(op: _TfNode) -> bool:
     # tf2onnx multiplies by the condition, which lets a NaN through from the other branch.
-    return site.node.output_dtypes[0] in _SELECTABLE and site.become("Where", *site.inputs)
+    return op.node.output_dtypes[0] in _SELECTABLE and op.become("Where", *op.inputs)
 
 
 @_handles("FakeQuantWithMinMaxArgs", "FakeQuantWithMinMaxVars")
-def _fake_quantize(site: _Site) -> bool:
+def _fake_quantize(op: _TfNode) -> bool:
     # tf2onnx writes QuantizeLinear, and onnxruntime then rounds the float weights around it too.
-    node, limits = site.node, site.node.inputs[1:]
+    node, limits = op.node, op.node.inputs[1:]
     if not all(limit.is_const() for limit in limits):
         return False
     stated = [node.get_attr_value("min", -6.0), node.get_attr_value("max", 6.0)]
@@ -110,57 +110,57 @@ def _fake_quantize(site: _Site) -> bool:
     levels = 2 ** node.get_attr_value("num_bits", 8) - 1 - node.get_attr_value("narrow_range", 0)
     step = (high - low) / levels
     low = -min(max(math.floor(-low / step + 0.5), 0), levels) * step  # zero lies on a level
-    clipped = site("Clip", site.inputs[0], low, low + levels * step)
-    return site.become("Mul", site("Round", site("Div", clipped, step)), step)
+    clipped = op("Clip", op.inputs[0], low, low + levels * step)
+    return op.become("Mul", op("Round", op("Div", clipped, step)), step)
 
 
 @_handles("FloorDiv")
-def _floor_divide(site: _Site) -> bool:
+def _floor_divide(op: _TfNode) -> bool:
     # ONNX's Div rounds integers towards zero. Its Mod has the sign of the divisor.
-    if site.node.output_dtypes[0] not in (TensorProto.INT32, TensorProto.INT64):
+    if op.node.output_dtypes[0] not in (TensorProto.INT32, TensorProto.INT64):
         return False
-    top, bottom = site.inputs
-    return site.become("Div", site("Sub", top, site("Mod", top, bottom)), bottom)
+    top, bottom = op.inputs
+    return op.become("Div", op("Sub", top, op("Mod", top, bottom)), bottom)
 
 
 @_handles("Reshape")
-def _reshape(site: _Site) -> bool:
+def _reshape(op: _TfNode) -> bool:
     # Keras computes the target from the batch size, in six operators that -1 replaces.
-    shape = site.node.output_shapes[0]
+    shape = op.node.output_shapes[0]
     is_known = shape and 0 not in shape and shape.count(-1) <= 1
-    return bool(is_known) and site.become("Reshape", site.inputs[0], list(shape))
+    return bool(is_known) and op.become("Reshape", op.inputs[0], list(shape))
 
 
 @_handles("ReverseV2")
-def _reverse(site: _Site) -> bool:
-    if not site.node.inputs[1].is_const():
+def _reverse(op: _TfNode) -> bool:
+    if not op.node.inputs[1].is_const():
         return False
-    axes = site.node.inputs[1].get_tensor_value()
+    axes = op.node.inputs[1].get_tensor_value()
     back, start = [-1] * len(axes), [-(2**62)] * len(axes)
-    return site.become("Slice", site.inputs[0], back, start, axes, back)
+    return op.become("Slice", op.inputs[0], back, start, axes, back)
 
 
 @_handles("StatelessRandomNormalV2", "StatelessRandomUniformV2")
-def _random(site: _Site) -> bool:
-    kind = "RandomNormalLike" if "Normal" in site.node.type else "RandomUniformLike"
-    shape = site("Cast", site.inputs[0], to=TensorProto.INT64)
-    return site.become(kind, site("ConstantOfShape", shape), dtype=site.node.output_dtypes[0])
+def _random(op: _TfNode) -> bool:
+    kind = "RandomNormalLike" if "Normal" in op.node.type else "RandomUniformLike"
+    shape = op("Cast", op.inputs[0], to=TensorProto.INT64)
+    return op.become(kind, op("ConstantOfShape", shape), dtype=op.node.output_dtypes[0])
 
 
 @_handles("StatelessRandomGetKeyCounter")
-def _random_key(site: _Site) -> bool:
+def _random_key(op: _TfNode) -> bool:
     return True  # nothing reads it once `_random` has run
 
 
 @_handles("Einsum")
-def _einsum(site: _Site) -> bool:
+def _einsum(op: _TfNode) -> bool:
     """As a MatMul, which is faster and can be quantized."""
-    operands, _, result = site.node.get_attr_value("equation").decode().partition("->")
+    operands, _, result = op.node.get_attr_value("equation").decode().partition("->")
     terms = operands.split(",")
     if len(terms) != 2 or "." in operands or any(len(set(t)) < len(t) for t in terms):
         return False
     left, right = terms
-    sizes = dict(zip(right, site.graph.get_shape(site.inputs[1]) or (), strict=False))
+    sizes = dict(zip(right, op.graph.get_shape(op.inputs[1]) or (), strict=False))
     batch = [c for c in result if c in left and c in right]
     inner = [c for c in left if c not in result]
     rows = [c for c in left if c not in right]
@@ -169,20 +169,18 @@ def _einsum(site: _Site) -> bool:
         return False
 
     def arranged(name: str, have: Any, want: Any) -> str:
-        return site("Transpose", name, perm=[have.index(c) for c in want])
+        return op("Transpose", name, perm=[have.index(c) for c in want])
 
-    a = arranged(site.inputs[0], left, batch + rows + inner)
-    b = arranged(site.inputs[1], right, batch + inner + columns)
+    a = arranged(op.inputs[0], left, batch + rows + inner)
+    b = arranged(op.inputs[1], right, batch + inner + columns)
     if len(rows) == len(inner) == len(columns) == 1:
-        product = site("MatMul", a, b)
+        product = op("MatMul", a, b)
     elif not batch and all(sizes.get(c, -1) > 0 for c in right):
         depth, kept = math.prod(sizes[c] for c in inner), [0] * len(rows)
-        a = a if len(inner) == 1 else site("Reshape", a, [*kept, depth])
-        product = site("MatMul", a, site("Reshape", b, [depth, -1]))
+        a = a if len(inner) == 1 else op("Reshape", a, [*kept, depth])
+        product = op("MatMul", a, op("Reshape", b, [depth, -1]))
         if len(columns) != 1:
-            product = site("Reshape", product, [*kept, *(sizes[c] for c in columns)])
+            product = op("Reshape", product, [*kept, *(sizes[c] for c in columns)])
     else:
         return False
-    return site.become(
-        "Transpose", product, perm=[(batch + rows + columns).index(c) for c in result]
-    )
+    return op.become("Transpose", product, perm=[(batch + rows + columns).index(c) for c in result])

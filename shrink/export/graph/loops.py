@@ -1,129 +1,128 @@
-"""Wraps parts of an ONNX graph in loops, which run a batch in pieces or an image in strips."""
+"""Wraps parts of an ONNX graph in loops, over micro-batches or over the strips of an image."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper
+import onnx_ir as ir
 
-from shrink.export.graph.network import Builder, Network, needed, reads, rename, value_info
+from shrink.export.graph import edit
+from shrink.export.graph.edit import Builder, inputs_of
 
-_ONE_STRIP = 2**30
+_ONE_STRIP = 2**30  # a height that no image reaches
 
 
 @dataclass(frozen=True)
-class LoopEntry:
-    """The tensors through which one stretch is traced. See `strips`."""
+class LoopPorts:
+    """The names of the extra inputs and outputs that a stretch is traced with. See `strips`."""
 
-    index: str
-    most: str
-    count: str
-    parts: tuple[str, ...]
-    wholes: tuple[str, ...]
-
-
-def link(network: Network, openings: Sequence[LoopEntry]) -> None:
-    """Close the openings so that each stretch runs as a single strip. Counts stay outputs."""
-    add, closed = Builder(network), set()
-    for opening in openings:
-        network.weights[opening.index] = np.array(0, np.int32)
-        network.weights[opening.most] = np.array(_ONE_STRIP, np.int32)
-        for part, whole in zip(opening.parts, opening.wholes, strict=True):
-            add("Identity", part, output=whole)
-        closed |= {opening.index, opening.most, *opening.wholes, *opening.parts}
-    for values in (network.graph.input, network.graph.output):
-        for position in reversed(range(len(values))):
-            if values[position].name in closed:
-                del values[position]
-    network.set_nodes([*network.graph.node, *add.nodes])
+    index: str  # input: the strip's number
+    height: str  # input: the most positions that a strip owns
+    count: str  # output: the number of strips
+    parts: tuple[str, ...]  # outputs: what the strip owns of each result
+    wholes: tuple[str, ...]  # inputs: each result, joined over all strips
 
 
-def in_strips(network: Network, openings: Sequence[LoopEntry], heights: Sequence[int]) -> Network:
-    """Run each stretch of a linked network in a loop over its strips."""
-    network = network.copy()
-    for opening, most in zip(openings, heights, strict=True):
-        network.weights[opening.most] = np.array(most, np.int32)
-        del network.weights[opening.index]
-        add = Builder(network)
-        number = network.fresh("t")
-        add("Cast", number, to=TensorProto.INT32, output=opening.index)
-        varying, body = {opening.index}, add.nodes
-        for node in needed(network.graph.node, opening.parts):
-            if not varying.isdisjoint(reads(node)):
-                varying.update(node.output)
-                body.append(node)
-        body = _with_own_widening(network, body)
-        add = Builder(network)
-        count = add("Cast", opening.count, to=TensorProto.INT64)
-        floats = [TensorProto.FLOAT] * len(opening.parts)
-        _loop(add, count, number, body, opening.parts, floats, opening.wholes, axis=1)
-        _drop_output(network, opening.count)
-        network.set_nodes([*network.graph.node, *add.nodes])
-    return network
+def link(model: ir.Model, stretches: Sequence[LoopPorts]) -> ir.Model:
+    """Connect the ports so that each stretch runs as a single strip. Counts stay outputs."""
+    graph, values = model.graph, ir.convenience.create_value_mapping(model.graph)
+    for ports in stretches:
+        edit.freeze(graph, values[ports.index], np.array(0, np.int32))
+        edit.freeze(graph, values[ports.height], np.array(_ONE_STRIP, np.int32))
+        for part, whole in zip(ports.parts, ports.wholes, strict=True):
+            graph.inputs.remove(values[whole])
+            graph.outputs.remove(values[part])
+            edit.replace(values[whole], Builder(graph)("Identity", values[part]))
+    return edit.prune(model)
 
 
-def in_pieces(network: Network, rows: int) -> Network:
+def in_strips(model: ir.Model, stretches: Sequence[LoopPorts], heights: Sequence[int]) -> ir.Model:
+    """Run each stretch of a linked model in a loop over its strips."""
+    model = model.clone()
+    graph = model.graph
+    for ports, height in zip(stretches, heights, strict=True):
+        values = ir.convenience.create_value_mapping(graph)
+        values[ports.height].const_value = ir.tensor(np.array(height, np.int32))
+        links = [node for node in graph if node.outputs[0].name in ports.wholes]
+        varying, nodes = {values[ports.index]}, []
+        for node in graph:
+            if node not in links and not varying.isdisjoint(_reads(node)):
+                varying.update(node.outputs)
+                nodes.append(node)
+        inside, number = _body(graph, nodes)
+        edit.replace(values[ports.index], inside("Cast", number, to=ir.DataType.INT32))
+        _copy_dequantizers(inside, nodes)
+        add, parts = Builder(graph), [inputs_of(node)[0] for node in links]
+        for part in parts:
+            part.type = ir.TensorType(ir.DataType.FLOAT)
+        count = add("Cast", values[ports.count], to=ir.DataType.INT64)
+        for node, whole in zip(links, _loop(add, count, inside, parts, axis=1), strict=True):
+            edit.replace(node.outputs[0], whole)
+        graph.remove(links, safe=True)
+        graph.outputs.remove(values[ports.count])
+        edit.prune(model)
+    return model
+
+
+def in_micro_batches(model: ir.Model, rows: int) -> ir.Model:
     """Run the whole graph on at most `rows` samples at a time."""
-    network = network.copy()
-    inputs = [value.name for value in network.graph.input]
-    outputs = [value.name for value in network.graph.output]
-    types = [value.type.tensor_type.elem_type for value in network.graph.output]
-    inner = {name: network.fresh("t") for name in (*inputs, *outputs)}
-    body = helper.make_graph(network.graph.node, "piece", [], [])
-    rename(body, inner)
-    add, number = Builder(network), network.fresh("t")
-    start = add("Mul", number, np.array([rows]))
-    end = add("Add", start, np.array([rows]))
-    for name in inputs:
-        add("Slice", name, start, end, np.array([0]), output=inner[name])
-    nodes, add = [*add.nodes, *body.node], Builder(network)
-    # An empty batch runs once too, since nothing can be joined from no pieces.
-    size = add("Max", add("Gather", add("Shape", inputs[0]), np.array(0)), np.array(1))
-    count = add("Div", add("Add", size, np.array(rows - 1)), np.array(rows))
-    _loop(add, count, number, nodes, [inner[name] for name in outputs], types, outputs, axis=0)
-    network.set_nodes(add.nodes)
-    return network
+    model = model.clone()
+    graph, parts = model.graph, list(model.graph.outputs)
+    inside, number = _body(graph, list(graph))
+    start = inside("Mul", number, [rows])
+    end = inside("Add", start, [rows])
+    for value in graph.inputs:
+        uses, sliced = value.uses(), inside("Slice", value, start, end, [0])
+        for node, index in uses:
+            node.replace_input_with(index, sliced)
+    add = Builder(graph)
+    # An empty batch runs once too, since an empty sequence cannot be concatenated.
+    size = add("Max", add("Gather", add("Shape", graph.inputs[0]), 0), 1)
+    count = add("Div", add("Add", size, rows - 1), rows)
+    for part, whole in zip(parts, _loop(add, count, inside, parts, axis=0), strict=True):
+        edit.replace(part, whole, uses=())
+    return edit.prune(model)
 
 
-def _with_own_widening(network: Network, body: list[NodeProto]) -> list[NodeProto]:
-    """Add the nodes that widen `body`'s weights and inputs, which fuse only within one graph."""
-    makers, made = network.producers(), {name for node in body for name in node.output}
-    outer = (makers.get(name) for node in body for name in node.input if name not in made)
-    return [*{n.name: n for n in outer if n and n.op_type == "DequantizeLinear"}.values(), *body]
+def _reads(node: ir.Node) -> list[ir.Value]:
+    """The node's inputs, and whatever its loops and branches read."""
+    bodies = (a.as_graph() for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH)
+    return inputs_of(node) + [value for body in bodies for each in body for value in _reads(each)]
 
 
-def _drop_output(network: Network, name: str) -> None:
-    del network.graph.output[[value.name for value in network.graph.output].index(name)]
+def _copy_dequantizers(inside: Builder, nodes: Sequence[ir.Node]) -> None:
+    """Dequantize weights and inputs inside the loop: operators fuse only within one graph."""
+    for value in dict.fromkeys(value for node in nodes for value in inputs_of(node)):
+        maker = value.producer()
+        if maker and maker.op_type == "DequantizeLinear" and maker.graph is not inside.graph:
+            copy = inside(maker.op_type, *maker.inputs, **maker.attributes)
+            for node, index in value.uses():
+                if node.graph is inside.graph:
+                    node.replace_input_with(index, copy)
+
+
+def _body(graph: ir.Graph, nodes: Sequence[ir.Node]) -> tuple[Builder, ir.Value]:
+    """Move `nodes` into a loop's body. Return its builder and the iteration's number."""
+    graph.remove(nodes)
+    number, going = ir.val(None, ir.DataType.INT64, ()), ir.val(None, ir.DataType.BOOL, ())
+    inside = Builder(ir.Graph([number, going], [], nodes=nodes))
+    again = inside("Identity", going)
+    again.type, again.shape = going.type, going.shape
+    inside.graph.outputs.append(again)
+    return inside, number
 
 
 def _loop(
-    add: Builder,
-    count: str,
-    number: str,
-    nodes: Sequence[NodeProto],
-    parts: Sequence[str],
-    types: Sequence[int],
-    wholes: Sequence[str],
-    axis: int,
-) -> None:
-    """Run `nodes` for each `number` below `count`, and join their `parts` into `wholes`."""
-    fresh, inside = add.network.fresh, Builder(add.network)
-    going, lists = fresh("t"), [fresh("t") for _ in parts]
-    longer = [inside("SequenceInsert", *pair) for pair in zip(lists, parts, strict=True)]
-    body = helper.make_graph(
-        [*nodes, *inside.nodes, helper.make_node("Identity", [going], [again := fresh("t")])],
-        "loop",
-        [value_info(number, np.int64, ()), value_info(going, bool, ())],
-        [value_info(again, bool, ())],
-    )
-    for before, after, kind in zip(lists, longer, types, strict=True):
-        body.input.append(helper.make_tensor_sequence_value_info(before, kind, None))
-        body.output.append(helper.make_tensor_sequence_value_info(after, kind, None))
-    # A name may be made once in a graph and those around it.
-    rename(body, {name: fresh("t") for node in nodes for name in node.output if name})
-    empty = [add("SequenceEmpty", dtype=kind) for kind in types]
-    full = add.several(
-        "Loop", [fresh("t") for _ in parts], count, np.array(True), *empty, body=body
-    )
-    for name, whole in zip(full, wholes, strict=True):
-        add("ConcatFromSequence", name, axis=axis, output=whole)
+    add: Builder, count: ir.Value, inside: Builder, parts: Sequence[ir.Value], axis: int
+) -> list[ir.Value]:
+    """Run the body `count` times, and concatenate each of its `parts` along `axis`."""
+    for part in parts:
+        assert part.type is not None
+        before = ir.val(None, type=ir.SequenceType(part.type))
+        after = inside("SequenceInsert", before, part)
+        after.type = before.type
+        inside.graph.inputs.append(before)
+        inside.graph.outputs.append(after)
+    empty = [add("SequenceEmpty", dtype=part.dtype) for part in parts]
+    full = add.several("Loop", len(parts), count, np.array(True), *empty, body=inside.graph)
+    return [add("ConcatFromSequence", sequence, axis=axis) for sequence in full]

@@ -1,17 +1,19 @@
-"""Rewrites a graph's sites in float16, and with them the cheap operators that follow.
+"""Rewrites a graph's quantizable nodes in float16, and with them the cheap operators that follow.
 
 Inputs, outputs, softmax, reductions and normalisation stay float32. So does any operator whose
 values come near float16's limit: a CPU computes in float32 regardless, and would not show it.
 """
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from onnx import NodeProto, TensorProto
+import onnx_ir as ir
 
-from shrink.export.graph.network import Builder, Network, from_blocks, layer_of, read_blocks
-from shrink.export.quantize.nodes import Form, QuantizableNode, Range, moves_values
+from shrink.export.graph import edit, files
+from shrink.export.graph.edit import Builder, inputs_of, layer_of, weight_of
+from shrink.export.quantize.nodes import RANGE, WEIGHTS, Form, moves_values, quantizable_nodes
 
 _LIMIT = 65504 / 4  # with room for inputs that the calibration did not see
 _FOLLOWERS = {
@@ -21,82 +23,73 @@ _FOLLOWERS = {
 
 
 class Float16Rewriter:
-    """Makes variants of one network, and rounds each weight once."""
+    """Makes variants of one model whose tensors have ranges, and rounds each weight once."""
 
-    def __init__(
-        self,
-        network: Network,
-        sites: Mapping[str, QuantizableNode],
-        ranges: Mapping[str, Range],
-        folder: Path,
-    ) -> None:
-        self.network, self.sites, self.ranges, self.folder = network, sites, ranges, folder
-        self._rounded: dict[str, np.ndarray | None] = {}
+    def __init__(self, model: ir.Model, folder: Path) -> None:
+        self.model, self.quantizable = model, quantizable_nodes(model)
+        self._rounded: Callable[..., ir.TensorProtocol | None]
+        self._rounded = functools.cache(functools.partial(_rounded, folder=folder))
 
-    def has_fast_form(self, node: NodeProto) -> bool:
-        return all(
-            self._fits(name) for name in (*self._float_inputs(node), *self._floats(node.output))
-        )
+    def has_fast_form(self, node: ir.Node) -> bool:
+        return all(map(self._fits, (*_float_inputs(node), *_floats(node.outputs))))
 
-    def describe(self, node: NodeProto, form: Form) -> str:
+    def describe(self, node: ir.Node, form: Form) -> str:
         return "float16" if form == "fast" else "float16 weights"
 
-    def variant(self, forms: Mapping[str, Form]) -> Network:
-        network = self.network.copy()
-        add = Builder(network)
-        narrow: dict[str, str] = {}  # each tensor's name in float16
-        made_narrow: set[str] = set()
+    def variant(self, forms: Mapping[ir.Node, Form]) -> ir.Model:
+        model = self.model.clone()
+        add = Builder(model.graph)
+        narrow: dict[ir.Value, ir.Value] = {}  # each tensor in float16
+        computed_narrow: set[ir.Value] = set()
 
-        def narrowed(name: str) -> str:
-            if name not in narrow and name in network.weights:
-                narrow[name] = network.constant(self._round(name))
-            elif name not in narrow:
-                narrow[name] = add("Cast", name, to=TensorProto.FLOAT16)
-            return narrow[name]
+        def narrowed(value: ir.Value) -> ir.Value:
+            if value not in narrow and value.is_initializer():
+                narrow[value] = add.weight(self._rounded(weight_of(value)))
+            elif value not in narrow:
+                narrow[value] = add("Cast", value, to=ir.DataType.FLOAT16)
+            return narrow[value]
 
-        for node in network.graph.node:
-            add.layer, form = layer_of(node), forms.get(node.name)
-            inputs, outputs = self._float_inputs(node), self._floats(node.output)
-            follows = node.name not in self.sites and not made_narrow.isdisjoint(inputs)
+        for original, node in zip(self.model.graph, list(model.graph), strict=True):
+            add.layer, form = layer_of(node), forms.get(original)
+            inputs, outputs = _float_inputs(node), _floats(node.outputs)
+            follows = original not in self.quantizable and not computed_narrow.isdisjoint(inputs)
             follows &= node.op_type in _FOLLOWERS or moves_values(node)
             if form == "stored":
-                for position in self.sites[node.name].weights:
-                    if self._fits(name := node.input[position]):
-                        node.input[position] = add("Cast", narrowed(name), to=TensorProto.FLOAT)
+                for position in WEIGHTS[node.op_type][0]:
+                    if self._fits(value := inputs_of(node)[position]):
+                        wide = add("Cast", narrowed(value), to=ir.DataType.FLOAT)
+                        node.replace_input_with(position, wide)
             elif form == "fast" or (follows and outputs and self.has_fast_form(node)):
-                node.input[:] = [narrowed(name) if name in inputs else name for name in node.input]
-                for name in outputs:  # `set_nodes` drops the casts that nothing reads
-                    narrow[name] = network.fresh("t")
-                    add("Cast", narrow[name], to=TensorProto.FLOAT, output=name)
-                node.output[:] = [narrow.get(name, name) for name in node.output]
-                made_narrow.update(outputs)
-            add.nodes.append(node)
-        network.set_nodes(add.nodes)
-        return network
+                for position, given in enumerate(node.inputs):
+                    if given is not None and given in inputs:
+                        node.replace_input_with(position, narrowed(given))
+                for value in outputs:  # `prune` drops the casts that nothing reads
+                    uses, wide = value.uses(), add("Cast", value, to=ir.DataType.FLOAT)
+                    edit.replace(value, wide, uses)
+                    narrow[wide] = value
+                    computed_narrow.add(wide)
+        return edit.prune(model)
 
-    def _float_inputs(self, node: NodeProto) -> list[str]:
-        return self._floats(node.input[:1] if moves_values(node) else node.input)
+    def _fits(self, value: ir.Value) -> bool:
+        if RANGE in value.meta:
+            return bool(np.abs(value.meta[RANGE]).max() < _LIMIT)
+        return self._rounded(weight_of(value)) is not None
 
-    def _floats(self, names: list[str]) -> list[str]:
-        weights = self.network.weights
-        return [n for n in names if n in self.ranges or (n in weights and weights[n].dtype == "f4")]
 
-    def _fits(self, name: str) -> bool:
-        if name in self.ranges:
-            return max(map(abs, self.ranges[name])) < _LIMIT
-        return self._round(name) is not None
+def _float_inputs(node: ir.Node) -> list[ir.Value]:
+    return _floats(inputs_of(node)[:1] if moves_values(node) else inputs_of(node))
 
-    def _round(self, name: str) -> np.ndarray | None:
-        """The weight in float16, or None where it would overflow or vanish."""
-        if name not in self._rounded:
-            weight = self.network.weights[name]
-            parts = read_blocks(weight) if weight.ndim else [weight]
-            peak = max((np.abs(part).max(initial=0) for part in parts), default=0)
-            if not (peak == 0 or np.finfo(np.float16).tiny < peak < _LIMIT):
-                self._rounded[name] = None
-            elif isinstance(weight, np.memmap):
-                narrow = (part.astype(np.float16) for part in read_blocks(weight))
-                self._rounded[name] = from_blocks(narrow, weight.shape, self.folder)
-            else:
-                self._rounded[name] = weight.astype(np.float16)
-        return self._rounded[name]
+
+def _floats(values: Sequence[ir.Value]) -> list[ir.Value]:
+    return [value for value in values if RANGE in value.meta or edit.is_float_weight(value)]
+
+
+def _rounded(weight: ir.TensorProtocol, folder: Path) -> ir.TensorProtocol | None:
+    """The weight in float16, or None where it would overflow or vanish."""
+    peak = max((np.abs(part).max(initial=0) for part in files.read_blocks(weight)), default=0)
+    if not (peak == 0 or np.finfo(np.float16).tiny < peak < _LIMIT):
+        return None
+    if not isinstance(weight, ir.ExternalTensor):
+        return ir.tensor(weight.numpy().astype(np.float16))
+    parts = (part.astype(np.float16) for part in files.read_blocks(weight))
+    return files.from_blocks(parts, weight.shape.numpy(), folder)

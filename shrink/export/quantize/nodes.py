@@ -1,28 +1,24 @@
-"""The operators of a graph whose weights can be stored in fewer bits, and their inputs' ranges."""
+"""The quantizable nodes of a graph, and the ranges of its tensors.
+
+A tensor's range lies in its `meta`, so that it follows the tensor into every clone of the model.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Literal
 
-import numpy as np
-import onnx
-from onnx import NodeProto
+import onnx_ir as ir
+from onnx_ir.passes.common import ShapeInferencePass
 
-from shrink.export.graph.network import (
-    Builder,
-    Network,
-    attribute,
-    declare_tokens,
-    layer_of,
-    value_info,
-)
+from shrink.export.graph import edit
+from shrink.export.graph.edit import inputs_of, layer_of, weight_of
 
-# How a site computes. "fast" is in the narrow type; "stored" widens its weights when it loads.
+# How a node computes: "fast" in the narrow type, "stored" in float32 on weights widened at loading.
 Form = Literal["fast", "stored", "float32"]
 Range = tuple[float, float]
+RANGE = "range"  # the key in `meta`
 
 # For each operator: the inputs that are weights, and the axis of their output channels.
-_WEIGHTS = {
+WEIGHTS = {
     "Conv": ((1,), 0),
     "ConvTranspose": ((1,), 1),
     "MatMul": ((1,), 1),
@@ -31,104 +27,87 @@ _WEIGHTS = {
     "GRU": ((1, 2), 1),
     "RNN": ((1, 2), 1),
 }
-# These only move or select the values of their first input.
-MOVERS = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "DepthToSpace"}
+_MOVERS = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "DepthToSpace"}
 _LEAST_ELEMENTS = 128  # below this, the scales and extra operators outweigh the saving
 
 
-@dataclass(frozen=True)
-class QuantizableNode:
-    kind: str
-    layer: str
-    weights: tuple[int, ...]  # positions among the node's inputs
-    axis: int
-
-
-def quantizable_nodes(network: Network) -> dict[str, QuantizableNode]:
-    """By the name of the node."""
+def quantizable_nodes(model: ir.Model) -> dict[ir.Node, list[ir.TensorProtocol]]:
+    """The nodes whose weights can be stored in fewer bits, each with those weights."""
     found = {}
-    for node in network.graph.node:
-        positions, axis = _WEIGHTS.get(node.op_type, ((), 0))
-        arrays = [network.weights.get(node.input[i], np.zeros(())) for i in positions]
-        if not arrays or any(array.dtype != np.float32 for array in arrays):
+    for node in (node for node in model.graph if node.op_type in WEIGHTS):
+        values = [inputs_of(node)[position] for position in WEIGHTS[node.op_type][0]]
+        if not all(map(edit.is_float_weight, values)):
             continue
-        if node.op_type in ("MatMul", "Gather") and (
-            arrays[0].ndim != 2 or attribute(node, "axis")
-        ):
+        weights = list(map(weight_of, values))
+        is_matrix = weights[0].shape.rank() == 2 and not node.attributes.get_int("axis")
+        if node.op_type in ("MatMul", "Gather") and not is_matrix:
             continue
-        if node.op_type == "Conv" or sum(array.size for array in arrays) >= _LEAST_ELEMENTS:
-            found[node.name] = QuantizableNode(node.op_type, layer_of(node), positions, axis)
+        if node.op_type == "Conv" or sum(weight.size for weight in weights) >= _LEAST_ELEMENTS:
+            found[node] = weights
     return found
 
 
-def moves_values(node: NodeProto) -> bool:
-    is_nearest = node.op_type == "Resize" and attribute(node, "mode", b"nearest") == b"nearest"
-    return node.op_type in MOVERS or is_nearest
+def moves_values(node: ir.Node) -> bool:
+    """Whether the node only moves or selects the values of its first input."""
+    if node.op_type == "Resize":
+        return node.attributes.get_string("mode", "nearest") == "nearest"
+    return node.op_type in _MOVERS
 
 
-def with_range_outputs(network: Network, tensors: list[str]) -> Network:
-    """A graph whose outputs are the least and the greatest value of each tensor in turn."""
-    probe = network.copy()
-    add = Builder(probe)
-    names = [add(kind, name, keepdims=0) for name in tensors for kind in ("ReduceMin", "ReduceMax")]
-    del probe.graph.output[:]
-    probe.graph.output.extend(value_info(name, np.float32, ()) for name in names)
-    probe.set_nodes([*probe.graph.node, *add.nodes])
-    return probe
+def activations(model: ir.Model) -> list[ir.Value]:
+    """The tensors that are fed or computed, outside loops."""
+    return [*model.graph.inputs, *(value for node in model.graph for value in node.outputs)]
 
 
-def float_tensors(network: Network) -> list[str]:
-    """Those that are computed, or fed, as float32."""
-    draft = network.copy()
-    draft.graph.input.extend(value_info(n, w.dtype, w.shape) for n, w in network.weights.items())
-    declare_tokens(draft.graph)
-    graph = onnx.shape_inference.infer_shapes(draft.model).graph
-    values = (*network.graph.input, *graph.value_info, *graph.output)
-    names = (v.name for v in values if v.type.tensor_type.elem_type == onnx.TensorProto.FLOAT)
-    return list(dict.fromkeys(names))
+def range_probe(model: ir.Model) -> tuple[ir.Model, list[ir.Value]]:
+    """A model whose outputs are the least and greatest value of each float32 tensor, and those."""
+    probe, floats = model.clone(), []
+    edit.forget_types(probe)
+    ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(probe)
+    probe.graph.outputs.clear()
+    for value, clone in zip(activations(model), activations(probe), strict=True):
+        if clone.dtype == ir.DataType.FLOAT:
+            floats.append(value)
+            for kind in ("ReduceMin", "ReduceMax"):
+                bound = edit.Builder(probe.graph)(kind, clone, keepdims=0)
+                bound.dtype, bound.shape = ir.DataType.FLOAT, ir.Shape(())
+                probe.graph.outputs.append(bound)
+    return edit.prune(probe), floats
 
 
-def without_rounding(network: Network) -> tuple[Network, dict[str, Range]]:
-    """Take out quantization-aware training's simulated rounding, and return its ranges."""
-    network, ranges = network.copy(), {}
-    consumers = network.consumers()
-    for clip in (node for node in network.graph.node if node.op_type == "Clip"):
+def remove_fake_quantization(model: ir.Model) -> None:
+    """Take out quantization-aware training's simulated rounding, and keep its ranges."""
+    for clip in [node for node in model.graph if node.op_type == "Clip"]:
         chain = [clip]
         for kind in ("Div", "Round", "Mul"):
-            chain += [n for n in consumers[chain[-1].output[0]][:1] if n.op_type == kind]
-        sole = all(len(consumers[node.output[0]]) == 1 for node in chain[:-1])
-        if len(chain) == 4 and sole:
-            names = (*clip.input[1:], chain[1].input[1], chain[3].input[1])
-            values = [network.weights.get(name, np.zeros(0)) for name in names]
-            if [value.size for value in values] == [1] * 4 and values[2] == values[3]:
-                clip.output[0], chain[3].output[0] = chain[3].output[0], ""
-                ranges[clip.output[0]] = (values[0].item(), values[1].item())
-    network.set_nodes(network.graph.node)
-    return network, ranges
+            if (after := edit.sole_consumer(chain[-1].outputs[0])) and after.op_type == kind:
+                chain.append(after)
+        if len(chain) == 4:
+            values = [*inputs_of(clip)[1:], inputs_of(chain[1])[1], inputs_of(chain[3])[1]]
+            scalars = (w for value in values if (w := value.const_value) and w.size == 1)
+            numbers = [scalar.numpy().item() for scalar in scalars]
+            if len(numbers) == 4 and numbers[2] == numbers[3]:
+                edit.replace(chain[3].outputs[0], clip.outputs[0])
+                clip.outputs[0].meta[RANGE] = (numbers[0], numbers[1])
+    edit.prune(model)
 
 
-def learned_ranges(
-    network: Network, by_layer: Mapping[str, Range], known: Mapping[str, Range]
-) -> dict[str, Range]:
-    """The ranges of the `known` tensors, the outputs of `by_layer`, and what is made of them."""
-    ranges = {v.name: by_layer[v.name] for v in network.graph.input if v.name in by_layer}
-    consumers = network.consumers()
+def apply_layer_ranges(model: ir.Model, by_layer: Mapping[str, Range]) -> None:
+    """Give inputs and layers' outputs their ranges, and pass ranges on where values only move."""
 
-    def ends_layer(name: str, layer: str) -> bool:
+    def ends_layer(value: ir.Value, layer: str) -> bool:
         return all(
-            ends_layer(node.output[0], layer) if moves_values(node) else layer_of(node) != layer
-            for node in consumers[name]
+            ends_layer(node.outputs[0], layer) if moves_values(node) else layer_of(node) != layer
+            for node in value.consumers()
         )
 
-    for node in network.graph.node:
-        layer, output = layer_of(node), node.output[0]
+    for value in model.graph.inputs:
+        if value.name in by_layer:
+            value.meta[RANGE] = by_layer[str(value.name)]
+    for node in model.graph:
+        layer, output = layer_of(node), node.outputs[0]
         learned = by_layer.get(layer, by_layer.get(layer.rpartition("/")[2]))
-        if output in known:
-            learned = known[output]
-        elif moves_values(node):
-            learned = ranges.get(node.input[0])
-        elif learned and not ends_layer(output, layer):
-            continue
-        if learned:
-            ranges[output] = learned
-    return ranges
+        if moves_values(node):
+            learned = inputs_of(node)[0].meta.get(RANGE)
+        if learned and (moves_values(node) or ends_layer(output, layer)):
+            output.meta.setdefault(RANGE, learned)

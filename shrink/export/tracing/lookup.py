@@ -38,7 +38,7 @@ def encode(keys: Any, entries: Mapping[Any, Any], default: int | str) -> Any:
 
 @dataclass(frozen=True)
 class Table:
-    """A layer's hash table, which it can stand for in a trace."""
+    """The contents of a layer's hash table. It replaces that table in a trace."""
 
     entries: dict[Any, Any]
     default: Any
@@ -48,8 +48,8 @@ class Table:
         with tf.init_scope():
             keys, values = layer.lookup_table.export()
             # Whatever is none of the keys gives the default.
-            stranger = b"".join(keys.numpy()) + b"?" if keys.dtype == tf.string else -(2**62)
-            default = layer.lookup_table.lookup(tf.constant([stranger], keys.dtype))
+            unknown = b"".join(keys.numpy()) + b"?" if keys.dtype == tf.string else -(2**62)
+            default = layer.lookup_table.lookup(tf.constant([unknown], keys.dtype))
             entries = sorted(zip(_listed(keys), _listed(values), strict=True))
             return cls(dict(entries), _listed(default)[0])
 
@@ -62,7 +62,7 @@ def _listed(tensor: Any) -> list[Any]:
 
 
 def obstacle(layer: keras.Layer) -> str | None:
-    """Why `call` cannot stand for this layer."""
+    """Why `call` cannot replace this layer's own, or None."""
     if layer.num_oov_indices > 1 and not layer.invert:
         return "it hashes unknown values"
     try:

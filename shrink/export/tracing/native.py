@@ -75,16 +75,16 @@ def _convolve(layer: Any, x: Any, kernel: Any, bias: Any = None) -> Any:
     for size, width, stride, rate in zip(
         x.shape[2:], kernel.shape[:-2], layer.strides, layer.dilation_rate, strict=True
     ):
-        reach = (width - 1) * rate + 1
+        span = (width - 1) * rate + 1
         if layer.padding in ("same", "causal"):
             sizes.append(size and -(-size // stride))
             known = size or stride == 1
-            padding.append(max(reach - ((size or 1) - 1) % stride - 1, 0) if known else -1)
+            padding.append(max(span - ((size or 1) - 1) % stride - 1, 0) if known else -1)
         else:
-            sizes.append(size and (size - reach) // stride + 1)
+            sizes.append(size and (size - span) // stride + 1)
             padding.append(0)
     if layer.padding == "causal":
-        padding = [reach - 1]
+        padding = [span - 1]
     if -1 in padding and max(layer.dilation_rate) > 1:
         return None
     before = padding if layer.padding == "causal" else [p // 2 for p in padding]
@@ -142,16 +142,16 @@ def _transposed(layer: Any, inputs: Any) -> Any:
     for axis, (width, stride, rate) in enumerate(
         zip(layer.kernel_size, layer.strides, layer.dilation_rate, strict=True)
     ):
-        reach = (width - 1) * rate + 1
-        # Past (size - 1) * stride, the full output has `reach` positions, and Keras's has `tail`.
+        span = (width - 1) * rate + 1
+        # Past (size - 1) * stride, the full output has `span` positions, and Keras's has `tail`.
         if layer.output_padding is None:
-            tail = stride if layer.padding == "same" else max(reach, stride)
+            tail = stride if layer.padding == "same" else max(span, stride)
         else:
-            tail = layer.output_padding[axis] + (reach % 2 if layer.padding == "same" else reach)
-        cut = max(reach - tail, 0)
+            tail = layer.output_padding[axis] + (span % 2 if layer.padding == "same" else span)
+        cut = max(span - tail, 0)
         before.append(cut // 2)
         after.append(cut - cut // 2)
-        extra.append(max(tail - reach, 0))
+        extra.append(max(tail - span, 0))
         sizes.append(x.shape[2 + axis] and (x.shape[2 + axis] - 1) * stride + tail)
     (y,) = operator(
         "ConvTranspose",

@@ -37,7 +37,7 @@ class Reader:
 
 @dataclass(frozen=True)
 class Cut:
-    """A model whose inputs are, in part, what the readers that ONNX lacks give."""
+    """The model after the readers that ONNX lacks. Their results are among its inputs."""
 
     signature: Signature
     prepare: Callable[[Sequence[np.ndarray]], list[np.ndarray]]  # from the whole model's inputs
@@ -45,6 +45,8 @@ class Cut:
 
 
 class Readers:
+    """Traces a model that takes strings, to find the `calls` that turn them into numbers."""
+
     def __init__(self, signature: Signature) -> None:
         self._signature = signature
         self._inputs: list[Any] = []
@@ -89,7 +91,7 @@ class Readers:
         return frozenset(i for i, tensor in enumerate(self._inputs) if tensor.ref() in reached)
 
     def cut(self) -> Cut | None:
-        """None where ONNX can take the strings themselves."""
+        """The model after the readers that ONNX lacks, or None where ONNX can take every string."""
         whole = self._signature
         reasons = {call.layer: call.obstacle for call in self.calls if call.obstacle}
         calls = [call for call in self.calls if call.layer in reasons]
@@ -187,7 +189,7 @@ def _calling(calls: dict[keras.Layer, Any]) -> Iterator[None]:
 
 
 def _candidates(model: keras.Model) -> list[keras.Layer]:
-    """A layer with weights that it has learnt must stay in the file."""
+    """The layers that may be cut off. One with trained weights must stay in the file."""
     every = keras_api.all_layers(model)
     inner = [text.lookup_of(x) for x in every if isinstance(x, layers.TextVectorization)]
     return [x for x in every if not (isinstance(x, keras.Model) or x.weights or x in inner)]

@@ -30,7 +30,7 @@ _CELLS = {
 
 
 def inner_loop(layer: Any) -> Callable[..., Any] | None:
-    """A stand-in for `layer.inner_loop`, or None where its cell needs a general loop."""
+    """A replacement for `layer.inner_loop`, or None where its cell needs a general loop."""
     cell = layer.cell
     kind = next((k for k in _CELLS if isinstance(cell, k) and type(cell).call is k.call), None)
     if kind is None or cell.compute_dtype != "float32":

@@ -21,6 +21,8 @@ class Port:
 
 @dataclass(frozen=True)
 class Signature:
+    """What is traced and compared: `call`, with the names and types that the file will have."""
+
     model: keras.Model  # Functional or Sequential
     inputs: tuple[Port, ...]
     output_names: tuple[str, ...]

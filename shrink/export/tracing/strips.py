@@ -2,7 +2,7 @@
 
 A stretch is traced for one strip, whose number and height are inputs. What the strip owns of each
 result is an output, and the whole result comes back in as an input. `loops.link` and
-`loops.in_strips` close these openings in the ONNX graph.
+`loops.in_strips` connect these ports in the ONNX graph.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shrink.export.graph.loops import LoopEntry
+from shrink.export.graph.loops import LoopPorts
 from shrink.export.tracing.signature import Port, Signature, spatial_axes
 from shrink.runtime.analysis.graph import Graph
 from shrink.runtime.analysis.locality import Local, links_along, locality
@@ -24,19 +24,22 @@ class Stretch:
 
     first: int
     end: int
-    most: int  # positions of the finest tensor that a strip owns
+    most: int  # the most positions that a strip owns, in the tensor of the highest resolution
     count: int  # of strips, at the planned shape
 
 
 @dataclass(frozen=True)
-class _Plan:
+class _TracedStretch:
     stretch: Stretch
-    opening: LoopEntry
+    ports: LoopPorts
     locals: list[Local]
     results: list[int]  # the tensors that are read after the stretch
 
 
-def opened(signature: Signature, stretches: Sequence[Stretch]) -> tuple[Signature, list[LoopEntry]]:
+def with_ports(
+    signature: Signature, stretches: Sequence[Stretch]
+) -> tuple[Signature, list[LoopPorts]]:
+    """The signature with each stretch's extra inputs and outputs, and their names."""
     if not stretches:
         return signature, []
     graph = Graph(signature.model)
@@ -45,14 +48,14 @@ def opened(signature: Signature, stretches: Sequence[Stretch]) -> tuple[Signatur
     is_freed = declared != [port.shape for port in signature.inputs]
     inputs, outputs = list(signature.inputs), list(signature.output_names)
     for plan in plans.values():
-        inputs += [Port(name, "int32", ()) for name in (plan.opening.index, plan.opening.most)]
+        inputs += [Port(name, "int32", ()) for name in (plan.ports.index, plan.ports.height)]
         inputs += [
             Port(
                 whole, graph.tensors[value_id].dtype, _whole_shape(graph, plan, value_id, is_freed)
             )
-            for value_id, whole in zip(plan.results, plan.opening.wholes, strict=True)
+            for value_id, whole in zip(plan.results, plan.ports.wholes, strict=True)
         ]
-        outputs += [plan.opening.count, *plan.opening.parts]
+        outputs += [plan.ports.count, *plan.ports.parts]
 
     def call(tensors: Sequence[Any]) -> list[Any]:
         named = dict(zip((port.name for port in inputs), tensors, strict=True))
@@ -67,10 +70,10 @@ def opened(signature: Signature, stretches: Sequence[Stretch]) -> tuple[Signatur
         return [values[value_id] for value_id in graph.outputs] + extra
 
     result = replace(signature, inputs=tuple(inputs), output_names=tuple(outputs), call=call)
-    return result, [plan.opening for plan in plans.values()]
+    return result, [plan.ports for plan in plans.values()]
 
 
-def _plan(graph: Graph, stretch: Stretch) -> _Plan:
+def _plan(graph: Graph, stretch: Stretch) -> _TracedStretch:
     nodes = graph.nodes[stretch.first : stretch.end]
     later = {
         *graph.outputs,
@@ -78,23 +81,25 @@ def _plan(graph: Graph, stretch: Stretch) -> _Plan:
     }
     results = [node.outputs[0] for node in nodes if node.outputs[0] in later]
     stem = f"strips{stretch.first}/"
-    opening = LoopEntry(
+    ports = LoopPorts(
         index=stem + "index",
-        most=stem + "most",
+        height=stem + "height",
         count=stem + "count",
         parts=tuple(f"{stem}part{value_id}" for value_id in results),
         wholes=tuple(f"{stem}whole{value_id}" for value_id in results),
     )
-    return _Plan(stretch, opening, list(filter(None, (locality(n, graph) for n in nodes))), results)
+    return _TracedStretch(
+        stretch, ports, list(filter(None, (locality(n, graph) for n in nodes))), results
+    )
 
 
-def _is_pooled(graph: Graph, plan: _Plan, value_id: int) -> bool:
+def _is_pooled(graph: Graph, plan: _TracedStretch, value_id: int) -> bool:
     last = graph.nodes[plan.stretch.end - 1]
     return value_id == last.outputs[0] and plan.locals[-1].role.startswith("global")
 
 
 def _whole_shape(
-    graph: Graph, plan: _Plan, value_id: int, is_freed: bool
+    graph: Graph, plan: _TracedStretch, value_id: int, is_freed: bool
 ) -> tuple[int | None, ...]:
     shape = tuple(graph.tensors[value_id].shape)
     if _is_pooled(graph, plan, value_id):
@@ -104,7 +109,7 @@ def _whole_shape(
 
 
 def _one_strip(
-    graph: Graph, plan: _Plan, values: dict[int, Any], named: dict[str, Any]
+    graph: Graph, plan: _TracedStretch, values: dict[int, Any], named: dict[str, Any]
 ) -> list[Any]:
     """Return the number of strips and this one's parts, and put the whole results in `values`."""
     nodes = graph.nodes[plan.stretch.first : plan.stretch.end]
@@ -116,7 +121,7 @@ def _one_strip(
         links, {value_id: windows.size_of(values[value_id], 1) for value_id in sources}
     )
     assert extents is not None
-    index, division = named[plan.opening.index], _divide(extents, named[plan.opening.most])
+    index, division = named[plan.ports.index], _divide(extents, named[plan.ports.height])
     strip = dict(values)
     for value_id in sources:
         start = division.start(index, extents[value_id])
@@ -127,7 +132,7 @@ def _one_strip(
         else:
             node.run(strip, training=False)
     parts = []
-    for value_id, name in zip(plan.results, plan.opening.wholes, strict=True):
+    for value_id, name in zip(plan.results, plan.ports.wholes, strict=True):
         start = division.start(index, extents[value_id])
         first, last = division.owned(index, extents[value_id])
         part, values[value_id] = strip[value_id][:, first - start : last - start], named[name]

@@ -30,7 +30,7 @@ def lookup_of(layer: keras.Layer) -> keras.Layer:
 
 
 def obstacle(layer: keras.Layer) -> str | None:
-    """Why `call` cannot stand for this TextVectorization."""
+    """Why `call` cannot replace this TextVectorization's own, or None."""
     if type(layer) is not layers.TextVectorization:
         return "it is a subclass of TextVectorization"
     config = layer.get_config()

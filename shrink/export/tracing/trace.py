@@ -13,17 +13,18 @@ from typing import Any
 
 import keras
 import numpy as np
+import onnx_ir as ir
 import tensorflow as tf
 
 from shrink.errors import ExportError, first_line
+from shrink.export.graph import files
 from shrink.export.graph.convert import LAYER_SCOPE, Traced
-from shrink.export.graph.network import blocks
 from shrink.export.tracing import native
 from shrink.export.tracing.signature import Signature
 from shrink.internals import keras_api
 
 _CONSTANT_ELEMENTS = 256  # up to here a weight may be a shape or an index, which tf2onnx reads
-_MAPPED_ELEMENTS = 2**18  # from here a weight travels as a file
+_MAPPED_ELEMENTS = 2**18  # from here a weight reaches the worker in a file of its own
 
 
 def trace(signature: Signature, folder: Path) -> Traced:
@@ -52,7 +53,7 @@ def trace(signature: Signature, folder: Path) -> Traced:
         )
     placeholders = [tensor.name for tensor in function.inputs]
     sources = zip(placeholders[len(inputs) :], [*variables, *function.captured_inputs], strict=True)
-    constants, arrays, files = {}, {}, dict[str, Path]()
+    constants, large = {}, {}
     for name, source in sources:
         count = math.prod(source.shape)
         if source.dtype in (tf.resource, tf.variant):
@@ -60,31 +61,25 @@ def trace(signature: Signature, folder: Path) -> Traced:
         if count <= _CONSTANT_ELEMENTS or source.dtype == tf.string:
             constants[name] = np.asarray(source.numpy())
         elif count < _MAPPED_ELEMENTS:
-            arrays[name] = source.numpy()
+            large[name] = ir.tensor(source.numpy())
         else:
-            files[name] = _write(source, folder / f"weight{len(files)}.npy")
+            large[name] = _write(source, folder)
     outputs = zip(function.outputs, signature.output_names, strict=True)
     return Traced(
         graph=function.graph.as_graph_def(add_shapes=True).SerializeToString(),
         inputs={name: p.name for name, p in zip(placeholders, signature.inputs, strict=False)},
         outputs={tensor.name: name for tensor, name in outputs},
         constants=constants,
-        arrays=arrays,
-        files=files,
+        weights=large,
         layer_names=layer_names,
     )
 
 
-def _write(weight: Any, path: Path) -> Path:
+def _write(weight: Any, folder: Path) -> ir.TensorProtocol:
     """Save a block at a time, so that neither the device nor the host holds a second copy."""
     tensor = tf.convert_to_tensor(weight.value if isinstance(weight, keras.Variable) else weight)
-    descr = np.dtype(tensor.dtype.as_numpy_dtype).str
-    with path.open("wb") as file:
-        header = {"descr": descr, "fortran_order": False, "shape": tuple(tensor.shape)}
-        np.lib.format.write_array_header_1_0(file, header)
-        for rows in blocks(tensor.shape):
-            file.write(tensor[rows].numpy().tobytes())
-    return path
+    shape = tuple(tensor.shape)
+    return files.from_blocks((tensor[rows].numpy() for rows in files.blocks(shape)), shape, folder)
 
 
 @contextlib.contextmanager
