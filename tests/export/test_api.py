@@ -70,6 +70,26 @@ class TestInProcess:
         export_onnx(model, file.path, measure=False)
         file.assert_matches(model, x)
 
+    @pytest.mark.parametrize(
+        ("pack", "names"),
+        [(list, ["input_0", "input_1"]), (lambda x: dict(zip("ab", x, strict=True)), ["a", "b"])],
+    )
+    def test_a_subclassed_model_keeps_the_structure_of_its_inputs(self, file, pack, names):
+        class Net(keras.Model):
+            def __init__(self):
+                super().__init__()
+                self.dense = layers.Dense(4)
+
+            def call(self, x):
+                return self.dense(keras.ops.concatenate(keras.tree.flatten(x), axis=1))
+
+        model, arrays = Net(), [np.ones((2, 3), "float32"), np.zeros((2, 5), "float32")]
+        expected = model(pack(arrays))
+        export_onnx(model, file.path, measure=False)
+        assert [value.name for value in file.graph.input] == names
+        assert [value.name for value in file.graph.output] == ["output"]
+        np.testing.assert_allclose(file.run(*arrays)[0], expected, atol=1e-5)
+
     def test_mixed_precision_is_gone_from_the_graph(self, stack, file):
         model = stack((6,), layers.Dense(8, dtype="mixed_bfloat16"), layers.Dense(2))
         export_onnx(model, file.path, measure=False)
