@@ -56,6 +56,8 @@ class Weight:
 
 @dataclass(frozen=True)
 class Footprint:
+    """The buffers, weights and costs of one run of a whole batch, in float32."""
+
     graph: Graph
     shapes: dict[int, Shape]  # of the graph's tensors
     buffers: list[SessionBuffer]  # without the inputs
@@ -106,7 +108,7 @@ def footprint(workload: Workload) -> Footprint:
 def _sized(
     name: str, value_ids: tuple[int, ...], values: dict[int, Any], rows: int
 ) -> dict[int, Any]:
-    """What a layer makes of text, with the batch size that splitting the text hides."""
+    """A text layer's outputs, with the static batch size that splitting the text loses."""
     sized = {}
     for value_id in value_ids:
         tensor = values[value_id]
@@ -132,11 +134,12 @@ def _pad_channels(found: Footprint) -> None:
 
 
 def _replay(graph: Graph, shapes: dict[int, Shape], program: Program) -> Footprint:
+    """Walk the traced operations, and give a buffer to each result that onnxruntime allocates."""
     given = program.arguments[: len(graph.inputs)]
     origins = {weight: weight for weight in program.arguments[len(given) :]}
     weights = {w: Weight("other", 0, w.shape, w.size * max(4, w.itemsize)) for w in origins}
     storage: dict[Value, SessionBuffer | None] = dict.fromkeys(given)
-    absorbing: set[Value] = set()  # results that can still take in what follows them
+    fusable: set[Value] = set()  # results into whose operator the next one can still be fused
     readers = Counter(value for node in program.nodes for value in node.inputs)
     readers.update(program.results)
     steps, costs = [0], [0.0] * len(graph.nodes)
@@ -156,15 +159,15 @@ def _replay(graph: Graph, shapes: dict[int, Shape], program: Program) -> Footpri
             weights[weight] = replace(weights[weight], role=role, step=step)
         for buffer in filter(None, map(storage.get, fed)):
             buffer.dies = now
-        absorbs = len(fed) == 1 and fed[0] in absorbing and readers[fed[0]] == 1
-        fuses = absorbs and node.type in _AFFINE | _FUSED_ACTIVATIONS
+        can_fuse = len(fed) == 1 and fed[0] in fusable and readers[fed[0]] == 1
+        fuses = can_fuse and node.type in _AFFINE | _FUSED_ACTIVATIONS
         has_images |= node.type in _CONVOLUTIONS
         # To flatten an image, its channels must go last again.
         flattens = has_images and len(node.outputs[0].shape) == 2 < len(fed[0].shape)
         if fuses or (node.type in kinds.VIEWS | _SHUFFLES and not flattens):
             storage[node.outputs[0]] = storage[fed[0]]
-            if absorbs and node.type not in _FUSED_ACTIVATIONS:
-                absorbing.add(node.outputs[0])
+            if can_fuse and node.type not in _FUSED_ACTIVATIONS:
+                fusable.add(node.outputs[0])
             continue
         made = [SessionBuffer(_bytes(value), step, now, now, value) for value in node.outputs]
         storage.update(zip(node.outputs, made, strict=True))
@@ -172,7 +175,7 @@ def _replay(graph: Graph, shapes: dict[int, Shape], program: Program) -> Footpri
         if scratch := _scratch(node):
             buffers.append(SessionBuffer(scratch, step, now, now, node.outputs[0], is_scratch=True))
         if node.type in _CONVOLUTIONS or node.type == "MatMul":
-            absorbing.add(node.outputs[0])
+            fusable.add(node.outputs[0])
         costs[step] += _flops(node) + FLOPS_PER_BYTE * sum(map(_bytes, (*fed, *node.outputs)))
 
     end = len(program.nodes)

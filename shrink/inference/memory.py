@@ -2,9 +2,10 @@
 
 import functools
 import math
-from collections.abc import Collection, Iterator, Sequence
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple, cast
 
 import keras
 
@@ -17,13 +18,25 @@ from shrink.ir.workload import Device, Shape, Workload
 from shrink.pass_api.passes import ModelPass
 from shrink.pass_api.registry import load_passes
 from shrink.pass_api.rewrites import Alternatives, Declined, Rewrite
+from shrink.planner.policy import Stack, TierPolicy
 from shrink.read.shapes import with_input_shapes
 from shrink.runtime.analysis.traits import traits_of
+from shrink.tiers import Tier
 
+PASSES: dict[str, Tier] = {
+    "microbatch": "exact",
+    "tile": "exact",
+    "float16": "approximate",
+    "int8": "approximate",
+    "low-rank": "structural",
+}
 _SESSION_BYTES = 12_000_000  # an empty session, with its threads
 _OPERATOR_BYTES = 10_000  # the graph and its kernels, for each traced operation that allocates
 # While it loads on a CPU, a session copies convolutions' kernels into its own layout.
 _REORDERED = 1.3
+_KERNEL_COPIES = 3  # of the largest one: the most that this takes where the weights are mapped
+_INT8_SHARE = 0.255  # of float32's size: a quarter, and the scales
+_RANKS_TRIED = 3
 
 
 @dataclass(frozen=True)
@@ -35,16 +48,22 @@ class Precision:
 
 
 FLOAT32 = Precision()
+FLOAT16 = Precision("float16", ("matrix", "table", "convolution"), 0.5, 0.5)
 
 
 @dataclass(frozen=True)
 class Target:
-    """One model in one precision."""
+    """What a file may hold: the original or a factored model, in one precision."""
 
     workload: Workload
     scheduler: Scheduler
     precision: Precision = FLOAT32
     low_rank: Rewrite | None = None
+
+    @property
+    def name(self) -> str:
+        """What is ruled out if this target fails its check."""
+        return self.low_rank.name if self.low_rank else self.precision.name
 
     @functools.cached_property
     def weight_sizes(self) -> list[int]:
@@ -67,7 +86,7 @@ class Target:
             kernels = [size for weight, size in pairs if weight.role == "convolution"]
             extra = _REORDERED * sum(kernels)
             if external:
-                extra = min(extra, 3 * max(kernels, default=0))
+                extra = min(extra, _KERNEL_COPIES * max(kernels, default=0))
             else:
                 extra += max(self.weight_sizes, default=0)
         return self.resident_bytes + found.input_bytes + math.ceil(extra)
@@ -87,71 +106,123 @@ class Target:
         return self.scheduler.fastest_within(room - self.resident_bytes, share)
 
 
-class Choices:
-    """What the permitted passes can do for one workload, and why the others cannot."""
+class CostedTarget(NamedTuple):
+    target: Target
+    peak_bytes: int
+    slowdown: float
 
-    def __init__(self, workload: Workload, permitted: Collection[str]) -> None:
-        self.workload, self.permitted = workload, permitted
-        self.reasons: dict[str, str] = {}
-        found = footprint(workload)
-        self._split = self._offer("microbatch", lambda: _why_not_split(workload, found))
-        self._tile = self._offer("tile", lambda: _why_not_tile(workload, found))
-        self.plain = Target(workload, self._scheduler(found))
-        self.precisions = list(self._precisions(found))
 
-    def _offer(self, name: str, obstacle: Any) -> bool:
-        if name in self.permitted and (reason := obstacle()):
-            self.reasons[name] = reason
-        return name in self.permitted and name not in self.reasons
+class InferenceSpace:
+    """The plans for one inference workload, as the tier policy's `PlanSpace`.
 
-    def _scheduler(self, found: Footprint) -> Scheduler:
-        return Scheduler(found, self.workload.batch_size, split=self._split, tile=self._tile)
+    Only low rank rewrites the Keras model. Loops are the exact schedules, and the narrow precisions
+    are the approximate ones, since a file has only one precision.
+    """
 
-    def _precisions(self, found: Footprint) -> Iterator[Precision]:
-        on_gpu = self.workload.device == "gpu"
-        cpu_reason = "a CPU widens it to float32, so it saves no memory there"
-        if self._offer("float16", lambda: None if on_gpu else cpu_reason):
-            yield Precision("float16", ("matrix", "table", "convolution"), 0.5, 0.5)
+    def __init__(self, workload: Workload, skipped: dict[str, str], max_slowdown: float) -> None:
+        self.workload, self._max_slowdown = workload, max_slowdown
+        found, on_gpu = footprint(workload), workload.device == "gpu"
         # CUDA has no kernels for integer products, and a convolution needs calibration.
-        roles = ["table"] if on_gpu else ["table", "matrix"]
-        roles += ["convolution"] if self.workload.data is not None and not on_gpu else []
-        has_weights = any(weight.role in roles for weight in found.weights)
-        reason = f"it needs a weight of one of these kinds here: {', '.join(roles)}"
-        if self._offer("int8", lambda: None if has_weights else reason):
-            yield Precision("int8", tuple(roles), 0.255)
+        roles: tuple[str, ...] = ("table",) if on_gpu else ("table", "matrix")
+        if workload.data is not None and not on_gpu:
+            roles += ("convolution",)
+        obstacles: dict[str, Callable[[], str | None]] = {
+            "microbatch": lambda: _why_not_split(workload, found),
+            "tile": lambda: _why_not_tile(workload, found),
+            "float16": lambda: None if on_gpu else "a CPU widens it, so it saves no memory there",
+            "int8": lambda: _why_not_int8(roles, found),
+        }
+        self.skipped = skipped | {
+            name: why for name, find in obstacles.items() if name not in skipped and (why := find())
+        }
+        self.failures: dict[str, str] = {}  # the targets to leave out, by name, with the reason
+        narrow = [FLOAT16, Precision("int8", roles, _INT8_SHARE)]
+        self._precisions = [FLOAT32, *(p for p in narrow if p.name not in self.skipped)]
+        self.plain = self._target(workload, found)
+        self._factored: dict[int, Target] = {}
 
-    @functools.cached_property
-    def low_rank(self) -> ModelPass:
-        found: ModelPass = load_passes()["low-rank"]
-        return found
+    def names(self, tier: Tier) -> list[str]:
+        usable = "low-rank" not in self.skipped | self.failures
+        return ["low-rank"] if tier == "structural" and usable else []
 
-    @functools.cached_property
-    def ranks(self) -> Sequence[Rewrite]:
-        """Highest first."""
-        offer = (
-            self.low_rank.propose(self.workload)
-            if "low-rank" in self.permitted
-            else Alternatives(())
-        )
-        if isinstance(offer, Declined):
-            self.reasons["low-rank"] = offer.reason
-            return ()
-        return offer.rewrites
+    def alternatives(self, stack: Stack, name: str) -> Alternatives | None:
+        return self.ranks
 
-    def factored(self, rewrite: Rewrite, *, values: bool = False) -> Target:
-        with deferred.deferred_weights():
-            workload = self.low_rank.apply(self.workload, rewrite, values=values)
-        if values and (describe := getattr(self.low_rank, "describe", None)):
-            rewrite = describe(self.workload, workload, rewrite)
-        found = footprint(workload)
-        return Target(workload, self._scheduler(found), low_rank=rewrite)
+    def has_approximate_schedules(self) -> bool:
+        return len(self._precisions) > 1
 
-    def in_each_precision(self, target: Target) -> list[Target]:
-        return [replace(target, precision=p) for p in (FLOAT32, *self.precisions)]
+    def resident_bytes(self, stack: Stack) -> int:
+        return min(target.resident_bytes for target in self._in_each_precision(self._model(stack)))
+
+    def schedule(self, stack: Stack, approximate: bool, limit: int) -> CostedTarget:
+        """In the gentlest precision that is quick, or else in the fastest."""
+        # Nothing retrains a factored model, so it gives up precision before it gives up rank.
+        targets = [
+            target
+            for target in self._in_each_precision(self._model(stack))
+            if target.name not in self.failures
+            and (stack or approximate != (target.precision is FLOAT32))
+        ]
+        plans = [
+            CostedTarget(t, t.peak(s), self.slowdown(s)) for t in targets if (s := t.within(limit))
+        ]
+        if plans:
+            return min(plans, key=lambda plan: max(self._max_slowdown, plan.slowdown))
+        least = min((target.least_peak() for target in targets), default=sys.maxsize)
+        return CostedTarget(self.plain, max(least, limit + 1), math.inf)
+
+    def choose(self, limit: int) -> Target | None:
+        """The tier policy's choice, with real weights."""
+        plan = TierPolicy(self, limit, "approximate", self._max_slowdown).choose()
+        # Rank is never given up for speed.
+        plan = plan or TierPolicy(self, limit, "structural", math.inf).choose()
+        if not (plan and plan.target.low_rank and self.ranks):
+            return plan.target if plan else None
+        # With real weights the ranks are shared out anew, which may take a little more memory.
+        first = self.ranks.rewrites.index(plan.target.low_rank)
+        for rewrite in self.ranks.rewrites[first : first + _RANKS_TRIED]:
+            for target in self._in_each_precision(self._factor(rewrite, values=True)):
+                if target.within(limit):
+                    return target
+        return None
 
     def least_peak(self) -> int:
-        models = [self.plain, *(self.factored(rewrite) for rewrite in self.ranks[-1:])]
-        return min(t.least_peak() for model in models for t in self.in_each_precision(model))
+        return TierPolicy(self, 0, "structural", math.inf).smallest().peak_bytes
+
+    def slowdown(self, schedule: InferenceSchedule) -> float:
+        return schedule.cost / self.plain.scheduler.plain().cost
+
+    @functools.cached_property
+    def ranks(self) -> Alternatives | None:
+        """What low rank proposes, the highest rank first."""
+        proposal = self._low_rank.propose(self.workload)
+        if isinstance(proposal, Declined):
+            self.skipped["low-rank"] = proposal.reason
+            return None
+        return proposal
+
+    @functools.cached_property
+    def _low_rank(self) -> ModelPass:
+        return cast(ModelPass, load_passes()["low-rank"])
+
+    def _model(self, stack: Stack) -> Target:
+        if stack and id(stack[0]) not in self._factored:
+            self._factored[id(stack[0])] = self._factor(stack[0], values=False)
+        return self._factored[id(stack[0])] if stack else self.plain
+
+    def _factor(self, rewrite: Rewrite, *, values: bool) -> Target:
+        with deferred.deferred_weights():
+            workload = self._low_rank.apply(self.workload, rewrite, values=values)
+        if values and (describe := getattr(self._low_rank, "describe", None)):
+            rewrite = describe(self.workload, workload, rewrite)
+        return replace(self._target(workload, footprint(workload)), low_rank=rewrite)
+
+    def _target(self, workload: Workload, found: Footprint) -> Target:
+        split, tile = (name not in self.skipped for name in ("microbatch", "tile"))
+        return Target(workload, Scheduler(found, workload.batch_size, split=split, tile=tile))
+
+    def _in_each_precision(self, target: Target) -> list[Target]:
+        return [replace(target, precision=precision) for precision in self._precisions]
 
 
 def inference_workload(
@@ -168,7 +239,7 @@ def _why_not_split(workload: Workload, found: Footprint) -> str | None:
     if workload.batch_size == 1:
         return "the batch is a single sample"
     for node in found.graph.nodes:
-        # Its rows are apart, since `footprint` refuses one that pads to the batch's longest text.
+        # It keeps samples apart: `footprint` refuses one that pads to the batch's longest text.
         if type(node.operation) is keras.layers.TextVectorization:
             continue
         if not traits_of(node, found.graph, training=False).independent:
@@ -184,6 +255,12 @@ def _why_not_tile(workload: Workload, found: Footprint) -> str | None:
     if not any(len(found.shapes[node.outputs[0]]) > 2 for node in found.graph.nodes):
         return "the model has no image, volume or sequence to cut into strips"
     return None
+
+
+def _why_not_int8(roles: tuple[str, ...], found: Footprint) -> str | None:
+    if any(weight.role in roles for weight in found.weights):
+        return None
+    return f"it needs a weight of one of these kinds here: {', '.join(roles)}"
 
 
 @dataclass(frozen=True)
@@ -204,8 +281,8 @@ def estimate_inference(
     stock = model.unscheduled() if hasattr(model, "unscheduled") else model
     stock = with_input_shapes(stock, input_shapes)
     workload = inference_workload(stock, batch_size, input_shapes, device, None)
-    choices = Choices(workload, ("microbatch", "tile", "float16", "int8", "low-rank"))
-    target, scheduler = choices.plain, choices.plain.scheduler
+    space = InferenceSpace(workload, {}, math.inf)
+    target, scheduler = space.plain, space.plain.scheduler
     found, peak = scheduler.footprint, target.peak()
     names = [node.name for node in found.graph.nodes] or [model.name]
     live = [
@@ -225,4 +302,4 @@ def estimate_inference(
     }
     parts |= {"scratch": peak - sum(parts.values()) - found.input_bytes, "batch": found.input_bytes}
     live.sort(key=lambda tensor: tensor.bytes, reverse=True)
-    return InferenceEstimate(peak, parts, tuple(live), target.least_peak(), choices.least_peak())
+    return InferenceEstimate(peak, parts, tuple(live), target.least_peak(), space.least_peak())

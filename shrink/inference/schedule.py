@@ -1,4 +1,7 @@
-"""How to run a batch in pieces, and its images in strips, within a given room."""
+"""Fits a session's activations in a given room, with micro-batches and with tiles.
+
+The tiles are strips along the first spatial axis. A stretch is a span of nodes that runs in strips.
+"""
 
 import functools
 import itertools
@@ -13,16 +16,17 @@ from shrink.inference.footprint import FLOPS_PER_BYTE, Footprint
 from shrink.runtime.analysis.locality import Local, is_spatial, links_along, locality
 from shrink.runtime.tiling import windows
 
-_CUTS = 8  # the places at which a run of local layers may be divided
-_START_FLOPS = 1e6  # what it costs to start a layer, for each piece or strip
+_CUTS = 8  # the most places at which a run of local layers may be cut
+_START_FLOPS = 1e6  # what it costs to start a layer, for each micro-batch or strip
+_STRIP_RATIO = 1.3  # between one height of strip that is tried and the next
 
 
 @dataclass(frozen=True)
 class InferenceSchedule:
-    rows: int  # that run at once
+    rows: int  # of a micro-batch
     stretches: tuple[Stretch, ...]
     peak_bytes: int  # with the batch and its results, without the weights
-    cost: float
+    cost: float  # in floating-point operations
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class _Option:
 
 
 class Scheduler:
+    """Finds the fastest schedule within a room. It tiles only if micro-batches fall short."""
+
     def __init__(self, footprint: Footprint, batch_size: int, *, split: bool, tile: bool) -> None:
         self.footprint, self.batch_size, self.split, self.tile = footprint, batch_size, split, tile
         self.bytes, self.padding, self.step, self.born, self.dies = (
@@ -42,7 +48,7 @@ class Scheduler:
         self.timeline = self._timeline(self.bytes)
         self._whole = _Option(self.timeline.max(), sum(footprint.costs))
         reread = sum(weight.bytes for weight in footprint.weights if weight.role != "table")
-        self._cost_of_a_piece = FLOPS_PER_BYTE * reread + _START_FLOPS * len(footprint.costs)
+        self._micro_batch_cost = FLOPS_PER_BYTE * reread + _START_FLOPS * len(footprint.costs)
 
     @functools.cached_property
     def locals(self) -> list[Local | None]:
@@ -86,7 +92,7 @@ class Scheduler:
         peak, share = option.peak * width, rows / self.batch_size
         if share < 1:  # the results collect, and are copied once to join them
             peak = max((peak + inputs) * share + outputs * (1 - share), 2 * outputs)
-        cost = option.cost + -(-self.batch_size // rows) * self._cost_of_a_piece
+        cost = option.cost + -(-self.batch_size // rows) * self._micro_batch_cost
         return InferenceSchedule(
             rows, option.stretches, math.ceil(inputs + max(peak, outputs)), cost
         )
@@ -101,7 +107,7 @@ class Scheduler:
 
     @functools.cached_property
     def _options(self) -> dict[tuple[int, int], list[_Option]]:
-        """The ways to run the nodes from one cut to another, in the order of the first."""
+        """The options for the nodes between two cuts, sorted by the first cut."""
         starts, costs = self.footprint.starts, self.footprint.costs
         runs = [self._cuts(first, end) for first, end in self._local_runs()]
         options: dict[tuple[int, int], list[_Option]] = {}
@@ -122,7 +128,7 @@ class Scheduler:
                 first = index + 1
 
     def _cuts(self, first: int, end: int) -> list[int]:
-        """Where least is alive, and never before a node that is folded into an earlier one."""
+        """Cut where few bytes are live, and never before a node that is fused to an earlier one."""
         inner = sorted(set(range(first + 1, end)) & set(self.step.tolist()))
         groups = np.array_split(inner, min(_CUTS, len(inner))) if inner else []
         best = (
@@ -144,7 +150,7 @@ class Scheduler:
         held = self.bytes[self._alive_before(first)].sum()
         results = (self.bytes - self.padding)[inside & self._alive_before(end)].sum()
         longest, tried = max(extent.size for extent in extents.values()), {1}
-        for most in dict.fromkeys(math.ceil(longest / 1.3**n) for n in range(1, 40)):
+        for most in dict.fromkeys(math.ceil(longest / _STRIP_RATIO**n) for n in range(1, 40)):
             division = windows.divide(extents.values(), most)
             if division.count in tried:
                 continue

@@ -1,1 +1,1 @@
-"""The quality gate, for training and export alike."""
+"""The quality gate, for training and export alike. `verdict.decide` holds its rules."""

@@ -1,4 +1,4 @@
-"""Fine-tune the layers that a rewrite made, and keep whichever weights score best."""
+"""Knowledge distillation: fine-tune the layers that a rewrite made to imitate the original."""
 
 import math
 from collections.abc import Callable
@@ -26,13 +26,13 @@ def distill(
     build: training.Build,
     teacher: scoring.Predict,
     data: Data,
-    harm: Callable[[], float],
+    quality_loss: Callable[[], float],
     tolerance: float,
     seed: int,
 ) -> str | None:
-    """Lower `harm()` if possible, and say how. Attempts end once one meets `tolerance`."""
+    """Keep the weights with the least `quality_loss()`, and say how. Stops at `tolerance`."""
     weights = [w for w in edit.own_weights(rewritten.model, original.model) if w.trainable]
-    if not weights or (least := harm()) <= 0:
+    if not weights or (least := quality_loss()) <= 0:
         return None
     targets = _teacher_outputs(teacher, data, original.batch_size)
     rows = len(targets[0])
@@ -42,7 +42,9 @@ def distill(
         rewritten, compile_arguments={"loss": scoring.as_outputs(rewritten.model, losses)}
     )
     # The user's learning rate suited training from scratch, and may be too high for a repair.
-    attempts = [(targets, 1.0), (targets, 0.1), *[(None, 0.3)] * (data.y is not None)]
+    attempts: list[tuple[list[np.ndarray] | None, float]] = [(targets, 1.0), (targets, 0.1)]
+    if data.y is not None:
+        attempts.append((None, 0.3))  # towards the labels
     best, done = training.SavedWeights(weights), []
     for wanted, share in attempts:
         workload = replace(
@@ -53,15 +55,14 @@ def distill(
         try:
             with training.only_training(rewritten.model, weights):
                 taken = len(training.train(build, workload, data, schedule, wanted))
-            reached = harm()
+            reached = quality_loss()
         except tf.errors.ResourceExhaustedError:
             best.restore()
-            return "Recovery ran out of memory beside the original model, and was cut short."
+            return "Fine-tuning ran out of memory beside the original model, and was cut short."
         if reached < least:
             least, best = reached, training.SavedWeights(weights)
-            done.append(
-                f"{taken} steps towards the " + ("original's outputs" if wanted else "labels")
-            )
+            goal = "original's outputs" if wanted else "labels"
+            done.append(f"{taken} steps towards the {goal}")
         else:
             best.restore()
         if least <= tolerance:
@@ -72,9 +73,9 @@ def distill(
 
 
 def _teacher_outputs(teacher: scoring.Predict, data: Data, batch_size: int) -> list[np.ndarray]:
-    """The original's outputs for the first rows: as many as recovery can use and the host hold."""
+    """The original's outputs for the first rows: as many as are used and fit on the host."""
     made, size = [], 0
-    for rows in scoring.pieces(min(data.rows, _MOST_STEPS * batch_size), batch_size):
+    for rows in scoring.slices(min(data.rows, _MOST_STEPS * batch_size), batch_size):
         made.append([np.asarray(output) for output in teacher(data.take(rows)[0])])
         size += sum(elements(output.shape) for output in made[-1])
         if size > _TARGET_ELEMENTS:
@@ -92,7 +93,7 @@ def _imitation_loss(targets: np.ndarray, workload: Workload) -> str:
 
 
 def _annealed(optimizer: keras.Optimizer, share: float, steps: int) -> keras.Optimizer:
-    """The same optimizer, so the same memory, with a rate that rises briefly and then dies away."""
+    """The same optimizer, so the same memory, with a warm-up and a cosine decay."""
     warmup = math.ceil(steps / 10)
     rate = keras.optimizers.schedules.CosineDecay(
         0.0, steps - warmup, warmup_target=share * _highest_rate(optimizer), warmup_steps=warmup

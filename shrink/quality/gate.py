@@ -1,10 +1,9 @@
-"""The quality gate: what a lossy plan costs, and whether that is too much."""
+"""Measures a lossy training plan for the quality gate, after distillation has repaired it."""
 
-import functools
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -17,32 +16,20 @@ from shrink.ir.workload import Workload
 from shrink.quality import scoring, training
 from shrink.quality.distill import distill
 from shrink.quality.training import Build
+from shrink.quality.verdict import Verdict, decide, drift
+
+__all__ = ["Verdict", "judge"]
 
 _HELD_OUT_SHARE = 0.2
 _MOST_HELD_OUT = 5000
 _COPIED_ELEMENTS = 2**28  # of the user's data, which may be a file far larger than memory
-_DRIFT_ELEMENTS = 2**22
+_DRIFT_ELEMENTS, _DRIFT_BATCHES = 2**22, 16  # the most outputs that are compared
 _TRIAL_STEPS = 100
 _MOST_TRIAL_WEIGHTS = 10**8
 
 
-@dataclass(frozen=True)
-class Verdict:
-    """What was not measured is None."""
-
-    passed: bool
-    metric: str | None = None
-    before: float | None = None
-    after: float | None = None
-    relative_loss: float | None = None  # negative where the rewrite is better
-    output_drift: float | None = None  # the norm of the outputs' change over that of the outputs
-    notes: tuple[str, ...] = ()
-    # The loss at each step of the original and the rewrite, where both were trained afresh.
-    curves: tuple[tuple[float, ...], tuple[float, ...]] | None = None
-
-
 def hold_out(data: Data, seed: int = 0) -> tuple[Data | None, Data]:
-    """Rows for recovery, and a random fifth to score on."""
+    """Rows for distillation, and a random fifth to score on."""
     most = max(5, _COPIED_ELEMENTS // sum(map(probe.elements, data.shapes)))
     order = np.random.default_rng(seed).permutation(data.rows)[:most]
     count = min(_MOST_HELD_OUT, math.ceil(_HELD_OUT_SHARE * len(order)))
@@ -60,7 +47,7 @@ def judge(
     max_quality_loss: float,
     seed: int = 0,
 ) -> Verdict:
-    """Compare the two. Recovery may improve, in place, the weights that only `rewritten` has."""
+    """Compare the two. Distillation may change the weights that only `rewritten` has."""
     if held_out is None and train is not None:
         train, held_out = hold_out(train, seed)
     if not is_trained(original):
@@ -70,52 +57,43 @@ def judge(
     rows = probe.piece_rows(original) or 1
     if held_out is None:
         x = random_inputs(original.model, original.input_shapes, min(rows, 32), seed)
-        drift = probe.drift(old(x), new(x))
-        note = f"Quality was not measured: there is no data. On random inputs, {_moved(drift)}."
-        return Verdict(math.isfinite(drift), output_drift=drift, notes=(note,))
+        made, expected = ([np.asarray(output) for output in run(x)] for run in (new, old))
+        return decide(made, expected, None, max_quality_loss, inputs="random inputs", strict=False)
 
     width = sum(probe.elements(tensor.shape) for tensor in original.model.outputs)
-    compared = min(held_out.rows, max(1, _DRIFT_ELEMENTS // width), 16 * rows)
+    compared = min(held_out.rows, max(1, _DRIFT_ELEMENTS // width), _DRIFT_BATCHES * rows)
 
     def outputs(predict: scoring.Predict) -> list[np.ndarray]:
-        made = [predict(held_out.take(piece)[0]) for piece in scoring.pieces(compared, rows)]
+        made = [predict(held_out.take(batch)[0]) for batch in scoring.slices(compared, rows)]
         return [np.concatenate(parts) for parts in zip(*made, strict=True)]
 
-    def moved() -> float:
-        return probe.drift(expected, outputs(new))
+    def repair(quality_loss: Callable[[], float], enough: float) -> str | None:
+        if train is None:
+            return None
+        return distill(original, rewritten, build, old, train, quality_loss, enough, seed)
 
-    expected = outputs(old)
-    repair = functools.partial(distill, original, rewritten, build, old)
+    expected, scores, repaired = outputs(old), None, None
     if held_out.y is None:
-        recovery = repair(train, moved, math.inf, seed) if train else None
-        drift = moved()
-        note = f"Quality was not measured: the data has no targets. On its rows, {_moved(drift)}."
-        return Verdict(math.isfinite(drift), output_drift=drift, notes=_said(note, recovery))
+        repaired = repair(lambda: drift(outputs(new), expected), math.inf)
+    else:
+        scorer = scoring.Scorer(original.model, original.compile_arguments, held_out, rows)
+        before, history = scorer.score(old), []
 
-    scorer = scoring.Scorer(original.model, original.compile_arguments, held_out, rows)
-    before, scores = scorer.score(old), []
-    if not math.isfinite(before.value):
-        drift = moved()
-        note = f"Quality was not measured: the original's {before.metric} is {before.value}."
-        return Verdict(math.isfinite(drift), output_drift=drift, notes=(note,))
+        def quality_loss() -> float:
+            history.append(scorer.score(new))
+            return history[-1].loss_from(before)
 
-    def harm() -> float:
-        scores.append(scorer.score(new))
-        return scores[-1].loss_from(before)
-
-    recovery = repair(train, harm, max_quality_loss, seed) if train else None
-    after = scorer.score(new)
-    if recovery:
-        recovery += f" Before that, the {before.metric} was {scores[0].value:.4g}."
-    coarse = "acc" in before.metric and held_out.rows * max_quality_loss < 1
-    notes = _said(
-        f"Scored on {held_out.rows:,} rows. If the original was trained on them, they flatter it.",
-        "They are so few that one row can decide the verdict." if coarse else None,
-        recovery,
-    )
-    loss, drift = after.loss_from(before), moved()
-    passed = loss <= max_quality_loss + 1e-6  # metrics are float32
-    return Verdict(passed, before.metric, before.value, after.value, loss, drift, notes)
+        if math.isfinite(before.value) and (repaired := repair(quality_loss, max_quality_loss)):
+            repaired += f" Before that, the {before.metric} was {history[0].value:.4g}."
+        scores = before, scorer.score(new)
+    inputs = f"{held_out.rows:,} held-out rows" if scores else "the data"
+    verdict = decide(outputs(new), expected, scores, max_quality_loss, inputs=inputs, strict=False)
+    note = verdict.summary
+    if verdict.metric:
+        note += " If the original was trained on those rows, they flatter it."
+        if "acc" in verdict.metric and held_out.rows * max_quality_loss < 1:
+            note += " They are so few that one row can decide the verdict."
+    return replace(verdict, notes=(note, repaired) if repaired else (note,))
 
 
 def _judge_untrained(
@@ -127,21 +105,25 @@ def _judge_untrained(
     max_quality_loss: float,
     seed: int,
 ) -> Verdict:
-    def unmeasured(reason: str) -> Verdict:
-        return Verdict(True, notes=(f"Quality was not measured: {reason}.",))
+    """Fresh weights have no score to keep, so train both briefly and compare their progress."""
+
+    def unmeasured(why: str) -> Verdict:
+        return Verdict(
+            True, notes=(f"Quality was not measured: the weights are fresh, and {why}.",)
+        )
 
     if held_out is None or held_out.y is None:
-        return unmeasured("the weights are fresh, and there is no data with targets to train on")
+        return unmeasured("there is no data with targets to train on")
     if original.model.count_params() > _MOST_TRIAL_WEIGHTS:
-        return unmeasured("the weights are fresh, and the original has too many to train beside it")
+        return unmeasured("the original has too many to train beside it")
     # Both train at a batch size that the original can afford.
     rows = probe.piece_rows(original)
     if not rows:
-        return unmeasured("the weights are fresh, and one sample is too large for the original")
+        return unmeasured("one sample is too large for the original")
     if train is None or train.y is None:
         train, held_out = hold_out(held_out, seed)
     if train is None:
-        return unmeasured("the weights are fresh, and one row is too little to train on")
+        return unmeasured("one row is too little to train on")
     scorer = scoring.Scorer(original.model, original.compile_arguments, held_out, rows)
     size = min(original.batch_size, 4 * rows)
     deferred.materialize(original.model.variables)
@@ -149,11 +131,9 @@ def _judge_untrained(
     def trial(workload: Workload, steps: int) -> tuple[list[float], float]:
         workload = replace(workload, batch_size=size)
         predict = scoring.predictor(build(workload))
-        with training.restored(_changing(workload.model)):
-            curve = training.train(
-                build, workload, train, training.batches(train.rows, size, steps, seed)
-            )
-            return curve, scorer.loss(predict)
+        with training.restored(training.may_change(workload.model.variables)):
+            batches = training.batches(train.rows, size, steps, seed)
+            return training.train(build, workload, train, batches), scorer.loss(predict)
 
     while True:
         try:
@@ -161,9 +141,7 @@ def _judge_untrained(
             break
         except tf.errors.ResourceExhaustedError:
             if size == 1:
-                return unmeasured(
-                    "the weights are fresh, and the original cannot train at any size"
-                )
+                return unmeasured("the original cannot train at any size")
             size = max(1, size // 4)
     if not math.isfinite(before):
         return unmeasured(f"the original's loss is {before} after {len(old_curve)} steps")
@@ -184,20 +162,3 @@ def _judge_untrained(
     curves = tuple(old_curve), tuple(new_curve)
     passed = math.isfinite(after) and new_end - old_end <= allowed
     return Verdict(passed, "loss", before, after, loss, None, (note,), curves)
-
-
-def _changing(model: keras.Model) -> list[keras.Variable]:
-    """All that training may change. A frozen table is too large to copy for nothing."""
-    return [v for v in model.variables if v.trainable or probe.elements(v.shape) < 2**20]
-
-
-def _moved(drift: float) -> str:
-    return (
-        f"the outputs moved by {drift:.2%}"
-        if math.isfinite(drift)
-        else "the outputs are not finite"
-    )
-
-
-def _said(*notes: str | None) -> tuple[str, ...]:
-    return tuple(note for note in notes if note)

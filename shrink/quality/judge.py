@@ -1,94 +1,88 @@
-"""Decides whether a lossy variant is still good enough."""
+"""Measures the lossy variants of an exported file for the quality gate."""
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from shrink.errors import InputError
-from shrink.export.session import Feed
-from shrink.export.source import Source
 from shrink.internals import keras_fit
 from shrink.ir.data import Data
 from shrink.quality.scoring import Score, Scorer
+from shrink.quality.verdict import Verdict, decide, drift
+
+__all__ = ["Judge", "Verdict", "check_quality_loss", "drift"]
 
 _MOST_ROWS = 4096
 _MOST_ELEMENTS = 2**25  # of all the rows' inputs and outputs
 _BATCH_ELEMENTS = 2**18
-# Without targets there is no score. Outputs may then move by this many times the allowed loss.
-_DRIFT_FACTOR = 5
+
+_Feed = Mapping[str, np.ndarray]
 
 
-@dataclass(frozen=True)
-class Verdict:
-    passed: bool
-    quality: dict[str, Any] | None  # metric, before, after
-    summary: str
+class _Signature(Protocol):
+    @property
+    def model(self) -> keras.Model: ...
+
+
+class Exported(Protocol):
+    """A model that is being exported. `original` is the user's, with its loss and metrics."""
+
+    @property
+    def original(self) -> keras.Model: ...
+    @property
+    def signature(self) -> _Signature: ...
+    @property
+    def data(self) -> Data | None: ...
+    @property
+    def fixed_batch(self) -> int | None: ...
+    def batch_shapes(self, rows: int) -> Mapping[str, tuple[int, ...]]: ...
+    def rows(self, indices: np.ndarray) -> list[np.ndarray]: ...
 
 
 class Judge:
-    """Compares outputs for `feeds` with those of `baseline`, by the model's own metric."""
+    """Compares a variant's outputs for `feeds` with those of `baseline`, by the model's metric.
+
+    An export trains nothing, so no rows are held out. Without data, the only feed is `fallback`.
+    """
 
     def __init__(
         self,
-        source: Source,
-        fallback: Feed,
+        source: Exported,
+        fallback: _Feed,
         max_quality_loss: float,
-        baseline: Callable[[Sequence[Feed]], list[np.ndarray]],
+        baseline: Callable[[Sequence[_Feed]], list[np.ndarray]],
     ) -> None:
         self.source, self.allowed = source, max_quality_loss
-        self.feeds: list[Feed] = [fallback]
-        batches = _batches(source)
-        if batches:
-            names = [port.name for port in source.signature.inputs]
-            self.feeds = [dict(zip(names, source.rows(rows), strict=True)) for rows in batches]
+        batches, names = _batches(source), source.batch_shapes(1)
+        feeds: list[_Feed] = [dict(zip(names, source.rows(rows), strict=True)) for rows in batches]
+        self.feeds = feeds or [fallback]
         self.expected = baseline(self.feeds)
+        self._inputs = f"{sum(map(len, batches)):,} rows" if batches else "random inputs"
         self._scoring: tuple[Scorer, Score] | None = None
-        if batches and source.data is not None and source.data.y is not None:
-            self._scoring = _scoring(
-                source, source.data.subset(np.concatenate(batches)), self.expected
-            )
+        if source.data is not None and source.data.y is not None:
+            scored = source.data.subset(np.concatenate(batches))
+            self._scoring = _scoring(source, scored, self.expected)
 
     def verdict(self, outputs: Sequence[np.ndarray]) -> Verdict:
-        if self._scoring is None:
-            moved, limit = drift(outputs, self.expected), _DRIFT_FACTOR * self.allowed
-            inputs = "random inputs" if self.source.data is None else "the data"
-            summary = (
-                f"On {inputs} the outputs move by {moved:.2%}. A score needs data with targets."
-            )
-            return Verdict(moved <= limit, None, summary)
-        scorer, before = self._scoring
-        after = scorer.score_predictions(outputs)
-        return Verdict(
-            after.loss_from(before) <= self.allowed,
-            {"metric": before.metric, "before": before.value, "after": after.value},
-            f"Over {scorer.data.rows:,} rows, {before.metric} goes from {before.value:.4g} to "
-            f"{after.value:.4g}, and may lose {self.allowed:.2%}.",
+        scores = None
+        if self._scoring:
+            scorer, before = self._scoring
+            scores = before, scorer.score_predictions(outputs)
+        return decide(
+            outputs, self.expected, scores, self.allowed, inputs=self._inputs, strict=True
         )
 
 
-def drift(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
-    """The root mean square of the difference over that of the output, for the worst output."""
-    ratios = []
-    for got, want in zip(outputs, expected, strict=False):
-        if want.dtype.kind != "f":
-            ratios.append(float(np.mean(got != want)))
-        else:
-            sound = np.isfinite(want)
-            gap, size = (np.linalg.norm(v) for v in (got[sound] - want[sound], want[sound]))
-            ratios.append(float(gap / size) if size else float(gap))
-    return max(math.inf if math.isnan(ratio) else ratio for ratio in ratios)
-
-
-def _batches(source: Source) -> list[np.ndarray]:
+def _batches(source: Exported) -> list[np.ndarray]:
     """The indices of as many rows as are cheap to run. Each batch draws on all the data."""
     if source.data is None:
         return []
-    inputs = sum(map(math.prod, source.shapes))
+    inputs = sum(math.prod(shape[1:]) for shape in source.batch_shapes(1).values())
     made = sum(math.prod(n or 1 for n in t.shape[1:]) for t in source.signature.model.outputs)
     count = max(1, min(source.data.rows, _MOST_ROWS, _MOST_ELEMENTS // (inputs + made)))
     size = source.fixed_batch or max(1, min(256, _BATCH_ELEMENTS // inputs))
@@ -97,7 +91,9 @@ def _batches(source: Source) -> list[np.ndarray]:
     return [np.sort(rows[start : start + size]) for start in range(0, len(rows), size)]
 
 
-def _scoring(source: Source, data: Data, expected: list[np.ndarray]) -> tuple[Scorer, Score] | None:
+def _scoring(
+    source: Exported, data: Data, expected: list[np.ndarray]
+) -> tuple[Scorer, Score] | None:
     model = source.original
     arguments = keras_fit.compile_arguments(model)
     if arguments.get("loss") is None:
@@ -122,6 +118,6 @@ def _assumed_measures(targets: list[np.ndarray], outputs: list[np.ndarray]) -> d
     return {"loss": losses[0], "metrics": ["accuracy"] if classes else None}
 
 
-def check_quality_loss(value: Any) -> None:
+def check_quality_loss(value: object) -> None:
     if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
         raise InputError(f"max_quality_loss is a fraction such as 0.01, but is {value!r}.")

@@ -17,6 +17,8 @@ from shrink.ir.data import Data
 
 # Takes one array for each of the model's inputs, and returns one for each output.
 Predict = Callable[[list[np.ndarray]], Sequence[Any]]
+# The same, for a batch that is also given by its position in the data.
+_PredictRows = Callable[[list[np.ndarray], slice], Sequence[Any]]
 
 _LOWER = re.compile(r"loss|error|entropy|diverg|hinge|poisson|false_|perplex|(^|_)r?m[sa][elp]e?$")
 _HIGHER = re.compile(r"(^|_)(acc|auc|precision|recall|f1|fbeta|io_?u|psnr|ssim|r2|cosine|true_)")
@@ -41,7 +43,7 @@ class Scorer:
     """Scores anything that predicts as `model` does: a rewrite of it, or an ONNX file.
 
     The metric is the first in `compile_arguments` whose direction can be told. A model with several
-    outputs is scored by its loss, which weighs them all. Penalties on weights never count.
+    outputs is scored by its loss, which weighs them all. Regularizers never count.
     """
 
     def __init__(
@@ -51,9 +53,9 @@ class Scorer:
             raise InputError("Quality cannot be scored on data without targets. Give y as well.")
         self.model, self.data, self.rows = model, data, rows
         names = ("loss", "loss_weights", "metrics", "weighted_metrics")
-        self._referee = keras.Model()
-        self._referee.output_names = getattr(keras_api.functional(model), "output_names", None)
-        self._referee.compile(
+        self._evaluator = keras.Model()
+        self._evaluator.output_names = getattr(keras_api.functional(model), "output_names", None)
+        self._evaluator.compile(
             optimizer=None, **{name: compile_arguments.get(name) for name in names}
         )
         self._choice: tuple[str, bool] | None = None
@@ -69,13 +71,13 @@ class Scorer:
     def loss(self, predict: Predict) -> float:
         return self._results(lambda x, rows: predict(x))["loss"]
 
-    def _score(self, predict: Callable[[Any, slice], Sequence[Any]]) -> Score:
+    def _score(self, predict: _PredictRows) -> Score:
         results = self._results(predict)
         self._choice = self._choice or self._choose(results, predict)
         name, higher = self._choice
         return Score(name, results[name], higher)
 
-    def _choose(self, results: dict[str, float], predict: Any) -> tuple[str, bool]:
+    def _choose(self, results: dict[str, float], predict: _PredictRows) -> tuple[str, bool]:
         x, y = self.data.take(slice(0, 1))
         outputs = predict(x, slice(0, 1))
         if y is None or len(outputs) > 1:
@@ -90,23 +92,18 @@ class Scorer:
                     return name, ideal > results[name]
         return "loss", False
 
-    def _results(self, predict: Callable[[Any, slice], Sequence[Any]]) -> dict[str, float]:
-        referee, total = self._referee, 0.0
-        referee.reset_metrics()
-        for rows in pieces(self.data.rows, self.rows):
+    def _results(self, predict: _PredictRows) -> dict[str, float]:
+        evaluator, total = self._evaluator, 0.0
+        evaluator.reset_metrics()
+        for rows in slices(self.data.rows, self.rows):
             x, y = self.data.take(rows)
             made = [_as_tensor(output) for output in predict(x, rows)]
             given = as_outputs(self.model, [_as_tensor(target) for target in y or ()])
-            batch = (
-                None,
-                given,
-                as_outputs(self.model, made),
-                weights(self.model, self.data, rows),
-            )
-            total += float(referee.compute_loss(*batch)) * len(x[0])
-            results = referee.compute_metrics(*batch)
+            batch = None, given, as_outputs(self.model, made), weights(self.model, self.data, rows)
+            total += float(evaluator.compute_loss(*batch)) * len(x[0])
+            results = evaluator.compute_metrics(*batch)
         values = {name: float(np.mean(value)) for name, value in results.items()}
-        referee.reset_metrics()  # the metric objects may be the user's
+        evaluator.reset_metrics()  # the metric objects may be the user's
         return {**values, "loss": total / self.data.rows}
 
 
@@ -124,7 +121,7 @@ def predictor(model: keras.Model) -> Predict:
         return list(keras.tree.flatten(made))
 
     def predict_stateful(x: list[np.ndarray]) -> Sequence[Any]:
-        """Fill the batch, and leave the state as it was."""
+        """Repeat rows up to the fixed batch size, and leave the recurrent state as it was."""
         states = [
             state
             for layer in keras_api.all_layers(model)
@@ -141,7 +138,7 @@ def predictor(model: keras.Model) -> Predict:
     return predict_stateful if fixed else predict
 
 
-def pieces(rows: int, size: int) -> Iterator[slice]:
+def slices(rows: int, size: int) -> Iterator[slice]:
     return (slice(start, min(start + size, rows)) for start in range(0, rows, size))
 
 

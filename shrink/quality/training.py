@@ -1,4 +1,4 @@
-"""Brief training that leaves no trace on weights that it was not meant to change."""
+"""Brief training runs, which put back the weights that they were not meant to change."""
 
 import contextlib
 import gc
@@ -21,6 +21,7 @@ from shrink.runtime.memory import donation
 Build = Callable[[Workload], keras.Model]
 
 _LONGEST_SECONDS = 90
+_LARGEST_STATE = 2**20  # elements
 
 
 def batches(rows: int, batch_size: int, steps: int, seed: int) -> Iterator[np.ndarray]:
@@ -82,6 +83,11 @@ class SavedWeights:
                 ) from None
 
 
+def may_change(variables: Iterable[keras.Variable]) -> list[keras.Variable]:
+    """What training may change. A large frozen weight is not state, and is costly to copy."""
+    return [v for v in variables if v.trainable or np.prod(v.shape) < _LARGEST_STATE]
+
+
 @contextlib.contextmanager
 def restored(variables: Iterable[keras.Variable]) -> Iterator[None]:
     snapshot = SavedWeights(variables)
@@ -93,7 +99,7 @@ def restored(variables: Iterable[keras.Variable]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def only_training(model: keras.Model, weights: Sequence[keras.Variable]) -> Iterator[None]:
-    """Inside, training changes nothing of `model` for good but `weights`."""
+    """Inside, `weights` are the only variables of `model` that training changes for good."""
     own = set(map(id, weights))
     others = [variable for variable in model.variables if id(variable) not in own]
     frozen = [variable for variable in others if variable.trainable]
@@ -103,7 +109,7 @@ def only_training(model: keras.Model, weights: Sequence[keras.Variable]) -> Iter
         for layer in keras_api.all_layers(model)
         if layer.trainable and layer.weights and own.isdisjoint(map(id, layer.weights))
     ]
-    state = [v for v in others if not v.trainable and np.prod(v.shape) < 2**20]
+    state = may_change(variable for variable in others if not variable.trainable)
 
     def set_trainable(trainable: bool) -> None:
         for variable in frozen:

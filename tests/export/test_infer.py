@@ -1,14 +1,14 @@
-import json
-
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
 
+import shrink
 from shrink.errors import BudgetError, InputError, ValidationError
 from shrink.export import session
 from shrink.inference import memory
+from shrink.inference.attempt import Attempt, AttemptFailure
 from shrink.inference.planning import estimate_inference, fit_inference
 from shrink.internals import deferred
 
@@ -34,7 +34,7 @@ def wide(stack, *rest):
     return stack((64, 64, 1), layers.Conv2D(64, 3, activation="tanh"), layers.Conv2D(64, 1), *rest)
 
 
-def test_a_batch_runs_in_pieces_within_its_measured_budget(stack, file):
+def test_a_batch_runs_in_micro_batches_within_its_measured_budget(stack, file):
     model = wide(stack, layers.GlobalAveragePooling2D())
     plan = fit_inference(model, file.path, budget=30_000_000, batch_size=40)
     assert names(plan) == ["microbatch"]
@@ -43,7 +43,6 @@ def test_a_batch_runs_in_pieces_within_its_measured_budget(stack, file):
     assert plan.measured_peak_bytes == pytest.approx(plan.after_peak_bytes, rel=0.25)
     assert plan.session_options["enable_cpu_mem_arena"] is False
     assert "no memory" in plan.skipped["float16"]
-    json.dumps(plan.to_dict())
     file.assert_matches(model, random(plan.applied[0].rewrite.settings["rows"] + 2, 64, 64, 1))
 
 
@@ -127,6 +126,32 @@ class TestTinyBudgets:
         assert "Do not serve" in plan.export.notes[0]
         assert plan.model.count_params() < 0.3 * model.count_params()
         file.assert_matches(plan.model, x)
+
+    def test_precision_is_given_up_before_rank(self, stack, file):
+        plan = self.fit(stack((300,), layers.Dense(300)), file, 0.15, (300,))
+        assert names(plan) == ["low-rank", "int8"]
+
+    def test_a_plan_that_fails_its_check_gives_way_to_the_next(self, stack, file, monkeypatch):
+        run, tried = Attempt.run, []
+
+        def only_int8(attempt, target, room):
+            tried.append(target.name)
+            return run(attempt, target, room) if target.name == "int8" else AttemptFailure("no.")
+
+        monkeypatch.setattr(Attempt, "run", only_int8)
+        plan = self.fit(stack((300,), layers.Dense(300)), file, 2, (300,))
+        assert tried == ["float32", "int8"] and names(plan) == ["int8"]
+
+    def test_the_report_says_what_each_pass_saves_and_costs(self, stack):
+        model = wide(stack, layers.GlobalAveragePooling2D())
+        options = {"mode": "infer", "batch_size": 4, "device": "cpu", "validate": False}
+        report = shrink.report(shrink.rewrite(model, "1.5MB", **options)).to_dict()
+        microbatch, tile = report["passes"]
+        assert microbatch["settings"] == {"rows": 1} and tile["settings"]["stretches"]
+        saved = report["before"]["peak_bytes"] - report["after"]["peak_bytes"]
+        assert microbatch["saved_bytes"] + tile["saved_bytes"] == pytest.approx(saved, rel=0.05)
+        slowdown = microbatch["slowdown"] * tile["slowdown"]
+        assert slowdown == pytest.approx(report["after"]["slowdown"], rel=0.01)
 
     def test_a_gpu_plan_may_use_float16(self, stack, file):
         model = stack((300,), layers.Dense(300))

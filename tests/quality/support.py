@@ -21,7 +21,7 @@ def workload(model, data=None, loss="mse", metrics=None, **settings):
 
 
 def applied(pass_, before, rung=0):
-    """Apply a rung, or the rung of that index, as the runner does."""
+    """Apply a rewrite, or the pass's alternative of that index, as the pass manager does."""
     if isinstance(rung, int):
         rung = pass_.propose(before).rewrites[rung]
     with deferred.deferred_weights():

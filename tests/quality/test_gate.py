@@ -61,7 +61,7 @@ def accuracy(task):
     return np.mean(np.argmax(task.model(X[480:]), axis=1) == Y[480:])
 
 
-def test_a_plan_that_really_hurts_is_refused_even_after_recovery(trained):
+def test_a_plan_that_really_hurts_is_refused_even_after_distillation(trained):
     small = factored(trained, 2)
     result = verdict(trained, small)
     assert not result.passed and result.metric == "accuracy"
@@ -70,7 +70,7 @@ def test_a_plan_that_really_hurts_is_refused_even_after_recovery(trained):
     assert "flatter" in result.notes[0]
 
 
-def test_recovery_repairs_a_plan_and_leaves_the_original_as_it_was(trained):
+def test_distillation_repairs_a_plan_and_leaves_the_original_as_it_was(trained):
     values = [variable.numpy() for variable in trained.model.variables]
     small = factored(trained, 10)
     assert not verdict(trained, small, train=False, limit=0.05).passed
@@ -90,7 +90,7 @@ class Warmup(keras.optimizers.schedules.LearningRateSchedule):
 
 
 @pytest.mark.parametrize("rate", [Warmup(), lambda: 0.01], ids=["schedule", "function"])
-def test_recovery_takes_a_learning_rate_that_has_no_config(trained, rate):
+def test_distillation_takes_a_learning_rate_that_has_no_config(trained, rate):
     task = replace(trained, optimizer=keras.optimizers.AdamW(rate, beta_1=0.8))
     task.optimizer.exclude_from_weight_decay(var_names=["bias"])
     small, used = factored(task, 12), []
@@ -111,7 +111,7 @@ def test_recovery_takes_a_learning_rate_that_has_no_config(trained, rate):
     assert keras_fit.learning_rate_setting(task.optimizer) is rate
 
 
-def test_recovery_that_makes_things_worse_is_undone(trained, monkeypatch):
+def test_distillation_that_makes_things_worse_is_undone(trained, monkeypatch):
     monkeypatch.setattr(distill, "_FEWEST_STEPS", 10)
     monkeypatch.setattr(distill, "_EPOCHS", 1)
     small = replace(factored(trained, 10), optimizer=keras.optimizers.Adam(1e3))
@@ -120,12 +120,12 @@ def test_recovery_that_makes_things_worse_is_undone(trained, monkeypatch):
     keras.tree.map_structure(np.testing.assert_array_equal, small.model.get_weights(), values)
 
 
-def test_without_targets_recovery_imitates_the_original_and_quality_is_not_claimed(trained):
+def test_without_targets_the_original_is_imitated_and_quality_is_not_claimed(trained):
     small = factored(trained, 10)
     plain = verdict(trained, small, train=False, labels=False)
-    recovered = verdict(trained, small, labels=False)
-    assert recovered.output_drift < plain.output_drift
-    assert recovered.metric is None and "not measured" in recovered.notes[0]
+    distilled = verdict(trained, small, labels=False)
+    assert distilled.output_drift < plain.output_drift
+    assert distilled.metric is None and "not measured" in distilled.notes[0]
 
 
 def test_without_data_it_reports_how_far_the_outputs_moved(trained):
@@ -150,7 +150,7 @@ def test_fresh_models_are_compared_by_brief_training_that_leaves_no_trace():
     assert not verdict(fresh, small).passed
 
 
-def test_held_out_rows_are_a_random_fifth_that_recovery_never_sees(trained):
+def test_held_out_rows_are_a_random_fifth_that_distillation_never_sees(trained):
     numbered = np.arange(100, dtype="float32")[:, None].repeat(64, axis=1)
     train, held = (part.x[0][:, 0] for part in hold_out(read_data(numbered, trained.model)))
     assert len(held) == 20 and sorted([*train, *held]) == list(range(100))

@@ -27,7 +27,7 @@ def distance(y, predicted):
         ([distance], "distance", False),
     ],
 )
-def test_uneven_pieces_score_as_evaluate_does_and_the_direction_is_known(metrics, name, higher):
+def test_uneven_batches_score_as_evaluate_does_and_the_direction_is_known(metrics, name, higher):
     model = keras.Sequential([keras.Input((3,)), layers.Dense(2)])
     arguments, x, y = {"loss": "mse", "metrics": metrics}, noise(11, 3), noise(11, 2, seed=1)
     scorer = Scorer(model, arguments, read_data((x, y), model), rows=4)
