@@ -1,7 +1,7 @@
 """Mixed precision: layers compute in 16 bits over the same float32 weights.
 
-Outputs, softmax, penalties, lookup tables, the preparation of raw inputs and layers that would
-overflow stay float32. Normalisation layers take their statistics in float32 anyway.
+Outputs, softmax, auxiliary losses, lookup tables, the preparation of raw inputs and layers that
+would overflow stay float32. Normalisation layers take their statistics in float32 anyway.
 """
 
 from collections.abc import Iterator
@@ -94,7 +94,7 @@ def _has_bfloat16(workload: Workload) -> bool:
 def _clones(
     model: keras.Model, dtype: str, overflowing: frozenset[int] = frozenset()
 ) -> dict[str, keras.Layer]:
-    """The 16-bit twin of every layer that may have one, by name."""
+    """The 16-bit clone of every layer that may have one, by name."""
     graph = Graph(model)
     kept = {*overflowing, *edit.tied_layers(model), *_preparing_inputs(graph)}
     clones: dict[int, keras.Layer | None] = {}
@@ -113,14 +113,12 @@ def _clones(
         casts |= clones[id(operation)] is not None and edit.is_stock(operation)
         if not casts or (needed and _only_rearranges(operation)):
             exact.update(node.inputs)
-    named = edit.named_layers(model)
-    return {
-        name: clone for name, layer in named.items() if (clone := clones[id(layer)]) is not None
-    }
+    found = {name: clones[id(layer)] for name, layer in edit.named_layers(model).items()}
+    return {name: clone for name, clone in found.items() if clone is not None}
 
 
 def _only_rearranges(layer: keras.Layer) -> bool:
-    """Float32 after such a layer would merely dress up a result that was rounded before it."""
+    """Such a layer computes nothing, so an exact result needs an exact input."""
     kinds = (layers.Reshape, layers.Flatten, layers.Permute, layers.Identity, layers.Concatenate)
     return isinstance(layer, kinds)
 
@@ -155,21 +153,20 @@ def _clone(node: Node, graph: Graph, dtype: str) -> keras.Layer | None:
     inside = [inner for inner in keras_api.all_layers(clone)[1:] if inner.weights]
     if inside and all(inner.compute_dtype != dtype for inner in inside):
         return None
-    traced = edit.trace_call(node, graph.tensors, clone)
+    traced = edit.trace_call(node, graph, clone)
     return clone if traced and not traced.structured_outputs else None
 
 
 def _overflowing(workload: Workload, clones: dict[int, keras.Layer]) -> Iterator[int]:
     """The layers that meet numbers too large for float16, on the data or else on random inputs."""
     model = workload.model
-    if not all_have_values(model) or not probe.piece_rows(workload):
+    if not all_have_values(model) or not (rows := probe.piece_rows(workload)):
         return
-    pieces = list(probe.data_pieces(workload, rows=256, most=4))
-    rows = probe.piece_rows(workload)
+    batches = list(probe.micro_batches(workload, rows=256, most=4))
     graph = Graph(model)
     # Fresh moving statistics describe nothing, so only training says how large values get.
     modes = (True,) if workload.fresh_weights else (True, False)
-    for inputs in pieces or [random_inputs(model, workload.input_shapes, rows)]:
+    for inputs in batches or [random_inputs(model, workload.input_shapes, rows)]:
         for training in modes:
             for node, values in probe.run(graph, inputs, training):
                 clone = clones.get(id(node.operation))

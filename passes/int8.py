@@ -4,6 +4,7 @@ Each output channel, or each row of a table, has its own scale: its largest magn
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from shrink.ir.workload import Workload
 from shrink.pass_api.passes import ModelPass
 from shrink.pass_api.rewrites import Alternatives, Declined, Rewrite
 from shrink.runtime.analysis.graph import Graph
+from shrink.runtime.analysis.layer_kinds import stock_classes
 from shrink.runtime.layers import Int8Conv, Int8ConvTranspose, Int8Dense, Int8Embedding, Int8Layer
 from shrink.sizes import format_size
 
@@ -28,9 +30,7 @@ _QUANTIZED: dict[type, Any] = {
     layers.Embedding: Int8Embedding,
     layers.Dense: Int8Dense,
     **dict.fromkeys((layers.Conv1D, layers.Conv2D, layers.Conv3D, *_SEPARABLE), Int8Conv),
-    **dict.fromkeys(
-        (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose), Int8ConvTranspose
-    ),
+    **dict.fromkeys(stock_classes("transposed"), Int8ConvTranspose),
 }
 _SMALLEST = 4096  # elements: smaller weights save nothing, and first layers are the most delicate
 _LIMIT = 127
@@ -47,7 +47,7 @@ class Int8(ModelPass):
         irregular = {
             id(node.operation)
             for node in graph.nodes
-            if any(graph.tensors[slot].sparse or graph.tensors[slot].ragged for slot in node.inputs)
+            if any(tensor.sparse or tensor.ragged for tensor in graph.tensors_of(node.inputs))
         }
         frozen = {
             name: layer
@@ -91,7 +91,7 @@ def _size(layer: keras.Layer) -> int:
     return int(math.prod(_kernel(layer).shape))
 
 
-def _quantized_layers(layer: keras.Layer, new_name: Any) -> list[keras.Layer]:
+def _quantized_layers(layer: keras.Layer, new_name: Callable[[str], str]) -> list[keras.Layer]:
     kind = _QUANTIZED[type(layer)]
     common = {"dtype": layer.dtype_policy, "trainable": False}
     own = {"name": layer.name, "activity_regularizer": layer.activity_regularizer, **common}
@@ -135,9 +135,9 @@ def _quantize(layer: keras.Layer, target: Int8Layer) -> None:
 def _draw(matrix: Matrix, target: Int8Layer) -> None:
     """Draw codes with the initializer's mean and spread, without the float weight ever existing."""
     mean, deviation = matrix.initial_spread()
-    reach = deviation * math.sqrt(3)
-    scale = (abs(mean) + reach) / _LIMIT or 1.0
-    low, high = round((mean - reach) / scale), round((mean + reach) / scale)
+    bound = deviation * math.sqrt(3)  # the bound of a uniform draw with that deviation
+    scale = (abs(mean) + bound) / _LIMIT or 1.0
+    low, high = round((mean - bound) / scale), round((mean + bound) / scale)
     rng = np.random.default_rng(np.random.randint(2**31))  # follows keras.utils.set_random_seed
     target.assign_codes(rng.integers(low, high, target.kernel_shape, np.int8, endpoint=True))
     target.scale.assign(np.full(target.scale.shape, scale, np.float32))

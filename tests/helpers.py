@@ -12,6 +12,8 @@ from shrink.runtime.analysis.graph import Graph
 from shrink.runtime.model import with_plan
 from shrink.runtime.plan import Plan, Schedule
 
+ROUNDING_MARGIN = 4  # times the typical rounding error of a sum
+
 
 def scheduled(model, *blocks, conv_gradients=None, **schedule):
     order = tuple(node.name for node in Graph(model).nodes)
@@ -45,12 +47,34 @@ def assert_same_step(model, rewritten, batch, *, optimizer=None, tolerance=1e-4,
     arguments.setdefault("loss", "mse")
     expected, expected_logs = take_step(model, batch, optimizer(), **arguments)
     found, logs = take_step(rewritten, batch, optimizer(), **arguments)
-    scale = max(np.abs(change).max() for change in expected.values())
-    assert scale > 0
-    for key, change in expected.items():
-        assert np.abs(found[key] - change).max() <= tolerance * scale, key[0]
+    terms = max(np.size(array) for array in tf.nest.flatten(batch))
+    assert_same_updates(model, expected, found, terms, tolerance)
     assert logs.keys() == expected_logs.keys()
     np.testing.assert_allclose(list(logs.values()), list(expected_logs.values()), rtol=1e-4)
+
+
+def assert_same_updates(model, expected, found, terms, tolerance):
+    """Each variable's update must be right to `tolerance` of its own size, but for rounding.
+
+    An update is read as the difference of two stored values, and so is off by their spacing.
+    A gradient is also a sum of about `terms` products, whose rounding errors grow as the root of
+    their number, and do not shrink where the products cancel. The largest update in the same layer
+    gives the products' size. Where all of a bias's gradient cancels, as before
+    BatchNormalization, only noise is left, and the largest update in the model gives its size.
+    """
+    sizes = {key: np.abs(change).max() for key, change in expected.items()}
+    largest = max(sizes.values())
+    assert largest > 0
+    rounding = ROUNDING_MARGIN * np.finfo("float32").eps * np.sqrt(terms)
+    values = {(variable.path, id(variable)): variable for variable in model.variables}
+    for key, change in expected.items():
+        layer = key[0].rpartition("/")[0]
+        beside = max(size for (path, _), size in sizes.items() if path.rpartition("/")[0] == layer)
+        cancels = change.ndim == 1 and sizes[key] <= rounding * largest
+        noise = rounding * (largest if cancels else beside)
+        spacing = np.spacing(np.abs(values[key].numpy()) + np.abs(change))
+        allowed = np.minimum(tolerance * sizes[key] + noise + spacing, tolerance * largest)
+        assert np.all(np.abs(found[key] - change) <= allowed), key[0]
 
 
 def random_batch(model, rows, seed=0, shape=None):

@@ -1,8 +1,8 @@
 """Pool early in a convolutional model, repair what follows, and carry the weights over.
 
-The rungs differ in where the pooling goes, in its size, and in whether later downsampling is
-dropped to make up for it. With trained weights and data, a few rows go through each, with
-average and with maximum pooling, and the rungs are ordered by how far they move the outputs.
+The alternatives differ in where the pooling goes, in its size, and in whether later downsampling
+is dropped to make up for it. With trained weights and data, a few rows go through each, with
+average and with maximum pooling, and they are ordered by how far they move the outputs.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ import numpy as np
 
 from shrink.internals import deferred
 from shrink.ir import edit, probe
-from shrink.ir.weights import Matrix, copy_small, is_trained, worth_carrying
+from shrink.ir.weights import TRAINING_COPIES, Matrix, copy_small, is_trained, worth_carrying
 from shrink.ir.workload import Workload
 from shrink.pass_api.passes import ModelPass
 from shrink.pass_api.rewrites import Alternatives, Declined, Rewrite
@@ -24,10 +24,10 @@ from shrink.pass_api.rewrites import Alternatives, Declined, Rewrite
 from . import spatial
 from .coarsen import Coarsening, GridAnalysis, Pooling, UnplannableError
 
-_RUNGS = 8
+_MOST_ALTERNATIVES = 8
 _KINDS = ("average", "max")
 _EARLY_DEPTHS = 4
-_WORTHWHILE = 0.95  # a more harmful rung must leave less than this of what the one before leaves
+_WORTHWHILE = 0.95  # a lossier alternative must need less than this share of the one before
 
 
 class EarlyPool(ModelPass):
@@ -37,63 +37,69 @@ class EarlyPool(ModelPass):
     def propose(self, workload: Workload) -> Alternatives | Declined:
         if reason := edit.obstacle(workload):
             return Declined(reason)
-        layout = GridAnalysis(workload)
-        if not layout.convolutions:
+        analysis = GridAnalysis(workload)
+        if not analysis.convolutions:
             return Declined("the model has no stock convolution")
-        plans = _plans(layout, edit.tied_layers(workload.model, workload))
-        whole = workload.batch_size * sum(map(probe.elements, layout.shapes))
-        whole += 4 * sum(math.prod(weight.shape) for weight in workload.model.weights)
-        front, left = [], float(whole)
-        for plan in sorted(plans, key=lambda plan: (_harm(plan), -plan.saved)):
+        plans = _plans(analysis, edit.tied_layers(workload.model, workload))
+        whole = workload.batch_size * sum(map(probe.elements, analysis.shapes))
+        whole += TRAINING_COPIES * sum(math.prod(weight.shape) for weight in workload.model.weights)
+        pareto_front, left = [], float(whole)
+        for plan in sorted(plans, key=lambda plan: (_quality_loss(plan), -plan.saved)):
             if whole - plan.saved < _WORTHWHILE * left:
-                front.append(plan)
+                pareto_front.append(plan)
                 left = whole - plan.saved
-        if not front:
-            return Declined("nowhere could pooling be repaired and still save memory")
-        places = np.unique(np.linspace(0, len(front) - 1, _RUNGS).round().astype(int))
-        chosen = [front[place] for place in places]
-        if is_trained(workload) and (pieces := list(probe.data_pieces(workload, 128, most=3))):
-            chosen = _by_drift(chosen, pieces)
+        if not pareto_front:
+            return Declined("pooling early would not lower this model's peak")
+        places = np.unique(
+            np.linspace(0, len(pareto_front) - 1, _MOST_ALTERNATIVES).round().astype(int)
+        )
+        chosen = [pareto_front[place] for place in places]
+        if is_trained(workload) and (batches := list(probe.micro_batches(workload, 128, most=3))):
+            chosen = _by_drift(chosen, batches)
         return Alternatives([self._rewrite(plan) for plan in chosen], descending=False)
 
     def apply(self, workload: Workload, rewrite: Rewrite, *, values: bool) -> Workload:
         pooling, tied = Pooling(**rewrite.settings), edit.tied_layers(workload.model, workload)
-        return replace(
-            workload, model=_build(Coarsening(GridAnalysis(workload), pooling, tied), values)
-        )
+        plan = Coarsening(GridAnalysis(workload), pooling, tied)
+        return replace(workload, model=_build(plan, values))
 
     def _rewrite(self, plan: Coarsening) -> Rewrite:
         pooling = plan.pooling
         steps = [f"Adds {pooling.kind} pooling by {pooling.factor} before {_list(plan.sites)}"]
-        steps += ["drops later downsampling to match"] * pooling.moved
-        steps += [f"adapts {_list(plan.repaired)}"] * bool(plan.repaired)
-        steps += [f"upsamples before {_list(plan.upsampled)}"] * bool(plan.upsampled)
+        if pooling.moved:
+            steps.append("drops later downsampling to match")
+        if plan.repaired:
+            steps.append(f"adapts {_list(plan.repaired)}")
+        if plan.upsampled:
+            steps.append(f"upsamples before {_list(plan.upsampled)}")
         names = tuple(dict.fromkeys([*plan.sites, *plan.repaired, *plan.upsampled]))
         return Rewrite(self.name, self.tier, names, "; ".join(steps) + ".", asdict(pooling))
 
 
-def _plans(layout: GridAnalysis, tied: set[int]) -> list[Coarsening]:
-    nodes = layout.graph.nodes
-    depths = {layout.depths[node] for node in nodes if spatial.family(node.operation) == "flatten"}
-    depths |= set(range(_EARLY_DEPTHS))
-    one_axis = all(node.operation.rank == 1 for node in layout.convolutions)
+def _plans(analysis: GridAnalysis, tied: set[int]) -> list[Coarsening]:
+    flattens = (n for n in analysis.graph.nodes if spatial.family(n.operation) == "flatten")
+    depths = {*range(_EARLY_DEPTHS), *(analysis.depths[node] for node in flattens)}
+    one_axis = all(node.operation.rank == 1 for node in analysis.convolutions)
     factors = (2, 4, 8, 16) if one_axis else (2, 4)
     plans = []
     for depth, factor, moved in itertools.product(sorted(depths), factors, (False, True)):
         with contextlib.suppress(UnplannableError):
-            plans.append(Coarsening(layout, Pooling(depth, factor, moved), tied))
+            plans.append(Coarsening(analysis, Pooling(depth, factor, moved), tied))
     return plans
 
 
-def _harm(plan: Coarsening) -> float:
-    """The share of layers that see less detail. Detail lost at the input or output counts extra."""
-    layout, merged = plan.layout, plan.pooling.factor - 1
-    learning = sum(bool(getattr(node.operation, "weights", None)) for node in layout.graph.nodes)
+def _quality_loss(plan: Coarsening) -> float:
+    """A proxy that ranks plans: the pixels merged, on average over the layers with weights.
+
+    Detail that is lost at the input, or at the output, adds half of the pixels merged there.
+    """
+    analysis, merged = plan.analysis, plan.pooling.factor - 1
+    learning = sum(bool(getattr(node.operation, "weights", None)) for node in analysis.graph.nodes)
     return plan.blur / learning + merged * ((plan.pooling.depth == 0) + bool(plan.upsampled)) / 2
 
 
 def _build(plan: Coarsening, values: bool) -> keras.Model:
-    workload = plan.layout.workload
+    workload = plan.analysis.workload
     model = edit.rebuild(workload.model, plan.edits)
     for carry in plan.carries:
         for target, source in zip(carry.new.weights, carry.old.weights, strict=True):
@@ -107,21 +113,21 @@ def _build(plan: Coarsening, values: bool) -> keras.Model:
     return model
 
 
-def _by_drift(plans: list[Coarsening], pieces: list[Any]) -> list[Coarsening]:
+def _by_drift(plans: list[Coarsening], batches: list[Any]) -> list[Coarsening]:
     """Each plan with its better kind of pooling, ordered by how far it moves the outputs."""
-    layout, tied = plans[0].layout, plans[0].tied
-    expected = probe.outputs(layout.workload.model, pieces)
+    analysis, tied = plans[0].analysis, plans[0].tied
+    expected = probe.outputs(analysis.workload.model, batches)
 
     def drift(pooling: Pooling) -> tuple[float, Pooling]:
         with deferred.deferred_weights():
-            model = _build(Coarsening(layout, pooling, tied), values=True)
+            model = _build(Coarsening(analysis, pooling, tied), values=True)
         try:
-            return probe.drift(expected, probe.outputs(model, pieces)), pooling
+            return probe.drift(expected, probe.outputs(model, batches)), pooling
         finally:
-            edit.release(model, layout.workload.model)
+            edit.release(model, analysis.workload.model)
 
     best = [min(drift(replace(plan.pooling, kind=kind)) for kind in _KINDS) for plan in plans]
-    return [Coarsening(layout, pooling, tied) for _, pooling in sorted(best)]
+    return [Coarsening(analysis, pooling, tied) for _, pooling in sorted(best)]
 
 
 def _list(names: list[str]) -> str:

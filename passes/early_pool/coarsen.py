@@ -15,7 +15,8 @@ import keras
 import numpy as np
 
 from shrink.ir import edit, probe
-from shrink.ir.weights import Matrix, is_plain
+from shrink.ir.shapes import sample_shapes
+from shrink.ir.weights import TRAINING_COPIES, Matrix, is_plain
 from shrink.ir.workload import Workload
 from shrink.runtime.analysis.graph import Graph, Node
 
@@ -23,6 +24,7 @@ from . import resample, spatial
 from .resample import Window
 
 Sizes = tuple[int, ...]
+_MOST_SURPLUS = 1.1  # a grid with more than this times the pixels it needs is cropped to flatten
 
 
 @dataclass(frozen=True, order=True)
@@ -56,11 +58,11 @@ class UnplannableError(Exception):
 
 
 class GridAnalysis:
-    """What is the same for every pooling of one workload."""
+    """A workload's graph, shapes and depths, which all its `Coarsening`s share."""
 
     def __init__(self, workload: Workload) -> None:
         self.workload, self.graph = workload, Graph(workload.model)
-        self.shapes = probe.sample_shapes(self.graph, workload)
+        self.shapes: list[Any] = sample_shapes(self.graph, workload)
         self.readers: dict[int, list[Node]] = defaultdict(list)
         self.depths: dict[Node, int] = {}
         self.convolutions: list[Node] = []
@@ -70,7 +72,8 @@ class GridAnalysis:
                 self.readers[value_id].append(node)
             self.depths[node] = max(behind[value_id] for value_id in node.inputs)
             convolves = spatial.family(node.operation) == "convolution"
-            self.convolutions += [node] * convolves
+            if convolves:
+                self.convolutions.append(node)
             behind.update(dict.fromkeys(node.outputs, self.depths[node] + convolves))
         # Nodes with nothing left to learn after them: detail lost there is lost in the output.
         self.final: set[Node] = set()
@@ -92,16 +95,21 @@ class GridAnalysis:
 
 
 class Coarsening:
-    """The edits for one Pooling. Its new layers are unbuilt."""
+    """The edits that one Pooling needs, and what they save. Its new layers are unbuilt.
 
-    def __init__(self, layout: GridAnalysis, pooling: Pooling, tied: set[int]) -> None:
-        self.layout, self.pooling, self.tied = layout, pooling, tied
-        main = max(layout.convolutions, key=lambda n: probe.elements(layout.shapes[n.outputs[0]]))
+    The method named after a layer's kind, such as `_convolution`, repairs it for a grid.
+    """
+
+    def __init__(self, analysis: GridAnalysis, pooling: Pooling, tied: set[int]) -> None:
+        self.analysis, self.pooling, self.tied = analysis, pooling, tied
+        main = max(
+            analysis.convolutions, key=lambda n: probe.elements(analysis.shapes[n.outputs[0]])
+        )
         self.rank, self.data_format = main.operation.rank, main.operation.data_format
         self.channel_axis = self.rank + 1 if self.data_format == "channels_last" else 1
         if self.rank == 1 and self.channel_axis == 1:
             raise UnplannableError  # Keras's 1D resizing layers have no data_format
-        new_name = edit.name_maker(layout.workload.model)
+        new_name = edit.name_maker(analysis.workload.model)
         self.resize = spatial.Resizers(self.rank, self.data_format, new_name)
         self.edits: dict[int, edit.Edit] = {}
         self.carries: list[Carry] = []
@@ -112,9 +120,9 @@ class Coarsening:
         self.saved = 0.0  # numbers in a step, roughly
         self.blur = 0.0  # pixels merged along an axis, summed over the layers with weights
         seen: dict[int, tuple[Any, Grid | None]] = {}
-        for node in layout.graph.nodes:
+        for node in analysis.graph.nodes:
             given = [self.grids.get(value_id) for value_id in node.inputs]
-            sizes = [layout.shapes[value_id] for value_id in node.inputs]
+            sizes = [analysis.shapes[value_id] for value_id in node.inputs]
             call = (given, sizes if any(given) else self._is_site(node) and sizes)
             if id(node.operation) not in seen:
                 seen[id(node.operation)] = call, self._plan(node, given)
@@ -123,18 +131,18 @@ class Coarsening:
                 raise UnplannableError  # a shared layer would need two different repairs
             if grid:
                 self.grids[node.outputs[0]] = grid
-                shape = layout.shapes[node.outputs[0]]
+                shape = analysis.shapes[node.outputs[0]]
                 self._save(probe.elements(shape) * (1 - 1 / math.prod(grid.factors)))
-        causal = any(node.operation.padding == "causal" for node in layout.convolutions)
+        causal = any(node.operation.padding == "causal" for node in analysis.convolutions)
         if not self.sites or (causal and (self.upsampled or pooling.moved)):
-            raise UnplannableError  # upsampling would show a step its future
+            raise UnplannableError  # upsampling would leak later time steps into earlier ones
 
     def _save(self, per_sample: float) -> None:
-        self.saved += per_sample * self.layout.workload.batch_size
+        self.saved += per_sample * self.analysis.workload.batch_size
 
     def _sizes(self, value_id: int) -> Sizes:
         """Of the original's tensor along the spatial axes. Empty if it has no such axes."""
-        shape = self.layout.shapes[value_id]
+        shape = self.analysis.shapes[value_id]
         if len(shape) != self.rank + 2 or None in shape:
             return ()
         return tuple(size for axis, size in enumerate(shape) if axis not in (0, self.channel_axis))
@@ -143,29 +151,27 @@ class Coarsening:
         """The kind of repair that the layer needs, if it can have one."""
         layer = node.operation
         kind = spatial.family(layer)
-        if (
-            getattr(layer, "data_format", self.data_format) != self.data_format
-            and kind != "flatten"
-        ):
+        data_format = getattr(layer, "data_format", self.data_format)
+        if data_format != self.data_format and kind != "flatten":
             return None
         if id(layer) in self.tied or len(node.inputs) > 1 or len(node.outputs) > 1:
             return None
-        if self.layout.is_output(node) and len(self.layout.shapes[node.outputs[0]]) > 2:
+        if self.analysis.is_output(node) and len(self.analysis.shapes[node.outputs[0]]) > 2:
             return None
-        if kind == "flatten" and not self.layout.ends_in_dense(node):
+        if kind == "flatten" and not self.analysis.ends_in_dense(node):
             return None
         if kind == "transposed" and (layer.output_padding or max(layer.dilation_rate) > 1):
             return None
         if kind == "recurrent" and (self.pooling.moved or self.rank != 1 or layer.stateful):
             return None
         if kind == "padding":
-            readers = self.layout.readers[node.outputs[0]]
+            readers = self.analysis.readers[node.outputs[0]]
             if not all(self._family(reader) in ("convolution", "pooling") for reader in readers):
                 return None
         return kind if self._sizes(node.inputs[0]) else None
 
     def _is_site(self, node: Node) -> bool:
-        is_here = self.layout.depths[node] == self.pooling.depth
+        is_here = self.analysis.depths[node] == self.pooling.depth
         return is_here and self._family(node) in ("convolution", "flatten")
 
     def _plan(self, node: Node, given: list[Grid | None]) -> Grid | None:
@@ -181,7 +187,9 @@ class Coarsening:
                 before = self.resize.pool(self.pooling.kind, factors, layer)
                 grid = Grid(factors, _divide(self._sizes(node.inputs[0]), factors))
                 self.sites.append(node.name)
-                self._save(-probe.elements(self.layout.shapes[node.inputs[0]]) / math.prod(factors))
+                self._save(
+                    -probe.elements(self.analysis.shapes[node.inputs[0]]) / math.prod(factors)
+                )
         if grid is None and not any(given):
             return None
         if grid and getattr(layer, "weights", None):
@@ -193,7 +201,7 @@ class Coarsening:
             return None
         if grid and kind:
             needed = _divide(self._sizes(node.inputs[0]), grid.factors)
-            spare = math.prod(grid.sizes) > 1.1 * math.prod(needed)
+            spare = math.prod(grid.sizes) > _MOST_SURPLUS * math.prod(needed)
             if kind in ("global", "recurrent") or (kind == "flatten" and spare):
                 sizes = tuple(map(min, grid.sizes, needed))
                 before += self.resize.fit(grid.sizes, sizes, layer)
@@ -213,7 +221,7 @@ class Coarsening:
     def _pixelwise(self, node: Node, given: list[Grid | None]) -> Grid | None:
         """Bring all operands to the coarsest grid among them, if the node can work on it."""
         sizes = self._sizes(node.outputs[0])
-        if not sizes or self.layout.is_output(node):
+        if not sizes or self.analysis.is_output(node):
             return None
         if not spatial.is_pixelwise(node.operation, self.channel_axis, self.rank + 2):
             return None
@@ -222,14 +230,14 @@ class Coarsening:
             return None  # a constant with a value for each position
         operands = {}
         for position, (value_id, grid) in enumerate(zip(node.inputs, given, strict=True)):
-            shape = self.layout.shapes[value_id]
+            shape = self.analysis.shapes[value_id]
             if self._sizes(value_id) == sizes:
                 operands[position] = grid or Grid((1,) * self.rank, sizes)
             elif grid or probe.elements(shape) != shape[min(self.channel_axis, len(shape) - 1)]:
                 return None  # neither on the grid nor one value for each channel
         factors = tuple(map(max, zip(*(g.factors for g in operands.values()), strict=True)))
         mixed = any(grid.factors != factors for grid in operands.values())
-        if mixed and (self.pooling.moved or node in self.layout.final):
+        if mixed and (self.pooling.moved or node in self.analysis.final):
             return None
         before, reached = {}, {}
         for position, grid in operands.items():
@@ -247,21 +255,18 @@ class Coarsening:
         before = {}
         for position, (value_id, grid) in enumerate(zip(node.inputs, given, strict=True)):
             if grid:
-                before[position] = [
-                    *self.resize.upsample(grid.factors, node.operation),
-                    *self.resize.fit(
-                        _times(grid.sizes, grid.factors), self._sizes(value_id), node.operation
-                    ),
-                ]
-                self._save(-probe.elements(self.layout.shapes[value_id]))
+                have, want = _times(grid.sizes, grid.factors), self._sizes(value_id)
+                before[position] = self.resize.upsample(grid.factors, node.operation)
+                before[position] += self.resize.fit(have, want, node.operation)
+                self._save(-probe.elements(self.analysis.shapes[value_id]))
         self.upsampled.append(node.name)
         self.edits[id(node.operation)] = edit.Edit([node.operation], before)
 
     def _downsample(self, grid: Grid, strides: Sequence[int]) -> tuple[Sizes, Sizes]:
         """The factors after a strided layer, and its new strides."""
-        shares = tuple(map(math.gcd, grid.factors, strides)) if self.pooling.moved else None
-        if shares is None:
+        if not self.pooling.moved:
             return grid.factors, tuple(strides)
+        shares = tuple(map(math.gcd, grid.factors, strides))
         return _divide(grid.factors, shares), _divide(strides, shares)
 
     def _convolution(self, node: Node, grid: Grid) -> tuple[list[Any], Grid]:
@@ -353,7 +358,7 @@ class Coarsening:
         return [node.operation], grid if node.operation.return_sequences else None
 
     def _flatten(self, node: Node, grid: Grid) -> tuple[list[Any], Grid]:
-        channels = self.layout.shapes[node.inputs[0]][self.channel_axis]
+        channels = self.analysis.shapes[node.inputs[0]][self.channel_axis]
         # Flatten moves the channels to the end only if it is told that they come first.
         last = self.channel_axis > 1
         if node.operation.data_format == "channels_first" and last:
@@ -374,7 +379,7 @@ class Coarsening:
         self.carries.append(Carry(layer, new, layer.units, lambda k: resample.sum_rows(k, *shapes)))
         self.edits[id(layer)] = edit.Edit([new])
         self.repaired.append(node.name)
-        copies = 4 if layer.trainable else 1  # with its gradient and moments
+        copies = TRAINING_COPIES if layer.trainable else 1
         self.saved += copies * layer.units * (math.prod(shapes[0]) - math.prod(shapes[1]))
 
 

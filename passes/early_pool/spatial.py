@@ -1,6 +1,5 @@
 """Which stock layers work on a grid of any size, and layers that change a grid's size."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,65 +7,48 @@ import keras
 from keras import layers
 
 from shrink.ir.weights import is_plain
+from shrink.runtime.analysis.layer_kinds import GRIDS, Kind, kind_of
 
-_ELEMENTWISE = (
-    layers.Activation, layers.ReLU, layers.LeakyReLU, layers.ELU, layers.Identity,
-    layers.GaussianNoise, layers.GaussianDropout, layers.AlphaDropout, layers.Dropout,
-)  # fmt: skip
-_CHANNELWISE = (
-    layers.BatchNormalization, layers.LayerNormalization, layers.GroupNormalization,
-    layers.UnitNormalization, layers.Normalization, layers.Softmax, layers.Concatenate,
-)  # fmt: skip
-_MERGES = (
-    layers.Add, layers.Subtract, layers.Multiply, layers.Average, layers.Maximum, layers.Minimum,
-)  # fmt: skip
 _OPERATIONS = frozenset({
     "Add", "Subtract", "Multiply", "Divide", "TrueDivide", "Maximum", "Minimum", "Negative", "Relu",
     "Relu6", "LeakyRelu", "Elu", "Gelu", "Silu", "Sigmoid", "Tanh", "HardSigmoid", "HardSilu",
 })  # fmt: skip
-_FAMILIES = {
-    "convolution": r"(Depthwise|Separable)?Conv[123]D",
-    "transposed": r"Conv[123]DTranspose",
-    "pooling": r"(Max|Average)Pooling[123]D",
-    "global": r"Global(Max|Average)Pooling[123]D",
-    "upsampling": r"UpSampling[123]D",
-    "padding": r"ZeroPadding[123]D",
-    "recurrent": r"LSTM|GRU|SimpleRNN|Bidirectional",
-    "flatten": r"Flatten",
-}
+# Each of these kinds has a repair of its own in `Coarsening`.
+_FAMILIES = (
+    "convolution", "transposed", "pooling", "global", "upsampling", "padding", "recurrent",
+    "flatten",
+)  # fmt: skip
 
 
-def family(layer: Any) -> str | None:
-    """The kind of a stock layer. A subclass has none, since it may do anything."""
-    name = type(layer).__name__
-    if getattr(layers, name, None) is not type(layer) or not is_plain(layer):
-        return None
-    return next((kind for kind, names in _FAMILIES.items() if re.fullmatch(names, name)), None)
+def family(layer: Any) -> Kind | None:
+    """The kind of a stock layer that works across positions, if it can be repaired."""
+    kind = kind_of(layer, GRIDS)
+    return kind if kind in _FAMILIES and is_plain(layer) else None
 
 
 def is_elementwise(layer: Any) -> bool:
     """Whether the layer treats every number alike, whatever the shape."""
     fixed_mask = any(size not in (None, 1) for size in getattr(layer, "noise_shape", None) or ())
     across = "softmax" in getattr(getattr(layer, "activation", None), "__name__", "")
-    return type(layer) in _ELEMENTWISE and not fixed_mask and not across
+    is_known = kind_of(layer, GRIDS) in ("activation", "dropout", "noise")
+    return is_known and not fixed_mask and not across
 
 
 def is_pixelwise(operation: Any, channel_axis: int, ndim: int) -> bool:
     """Whether the operation treats every position alike."""
-    kind = type(operation)
+    kind, name = kind_of(operation, GRIDS), type(operation).__name__
     if not isinstance(operation, keras.Layer):
-        return kind.__name__ in _OPERATIONS or (
-            kind.__name__ == "Concatenate" and operation.axis % ndim == channel_axis
-        )
-    if kind in _CHANNELWISE:
+        joins_channels = name == "Concatenate" and operation.axis % ndim == channel_axis
+        return name in _OPERATIONS or joins_channels
+    if kind in ("along-axes", "concatenate"):
         axes = keras.tree.flatten(operation.axis)
         return all(axis is not None and axis % ndim == channel_axis for axis in axes)
-    if kind is layers.PReLU:
+    if kind == "prelu":
         return {*range(1, ndim)} - {channel_axis} <= set(operation.shared_axes or ())
-    if kind in (layers.Dense, layers.Activation) and channel_axis == ndim - 1:
+    if kind in ("dense", "activation") and channel_axis == ndim - 1:
         return True
-    spatial_dropout = isinstance(operation, layers.Dropout) and "Spatial" in kind.__name__
-    return kind in _MERGES or spatial_dropout or is_elementwise(operation)
+    spatial_dropout = isinstance(operation, layers.Dropout) and "Spatial" in name
+    return kind == "merge" or spatial_dropout or is_elementwise(operation)
 
 
 class Resizers:

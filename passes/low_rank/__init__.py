@@ -1,7 +1,8 @@
 """Factor large matrices into pairs: an n x m kernel becomes n x r and r x m.
 
-A rung gives one rank to every layer that it makes smaller. When trained weights are carried over,
-the same memory is shared out again by the layers' spectra or, with data, by their outputs.
+Each alternative gives one rank to every layer that it makes smaller. When trained weights are
+carried over, the same memory is shared out again by the layers' spectra or, with data, by their
+outputs.
 """
 
 import math
@@ -12,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from shrink.ir import edit, probe
-from shrink.ir.weights import all_have_values, copy_small, worth_carrying
+from shrink.ir.shapes import sample_shapes
+from shrink.ir.weights import TRAINING_COPIES, all_have_values, copy_small, worth_carrying
 from shrink.ir.workload import Workload
 from shrink.pass_api.passes import ModelPass
 from shrink.pass_api.rewrites import Alternatives, Declined, Rewrite
@@ -24,13 +26,15 @@ from .pairs import Factorable, factorable
 _SMALLEST = 4096  # elements
 _SMALLEST_SHARE = 0.02  # of the largest layer
 _LOWEST_RANK = 2
-_STEP = 0.98
+_STEP = 0.98  # from one alternative's rank to the next
 _SAMPLE_ROWS = 4096
 _SAMPLE_ELEMENTS = 2**24
 
 
 @dataclass
 class _Candidate:
+    """A layer that may be factored, with what that costs and saves, in elements."""
+
     form: Factorable
     vectors: int  # that one batch sends through the matrix
 
@@ -45,8 +49,7 @@ class _Candidate:
 
     @property
     def copies(self) -> int:
-        """Roughly how often a weight is in memory, with its gradient and moments."""
-        return 4 if self.form.kernel.trainable else 1
+        return TRAINING_COPIES if self.form.kernel.trainable else 1
 
     @property
     def rank_cost(self) -> int:
@@ -83,7 +86,7 @@ class LowRank(ModelPass):
         rewrites, rank = [], max(c.highest_rank for c in found.values())
         while rank >= _LOWEST_RANK:
             ranks = {name: rank for name, c in found.items() if rank <= c.highest_rank}
-            rewrites.append(self._rewrite(workload, found, ranks))
+            rewrites.append(self._rewrite(found, ranks))
             rank = min(rank - 1, round(rank * _STEP))
         return Alternatives(rewrites)
 
@@ -106,16 +109,12 @@ class LowRank(ModelPass):
         edits = {id(found[name].form.layer): edit.Edit(pair) for name, pair in pairs.items()}
         model = edit.rebuild(workload.model, edits)
         for name, candidate in found.items():
-            first, second = pairs[name]
-            kernel, *others = candidate.form.layer.weights
-            for new, old in zip(
-                [*first.weights, *second.weights], [kernel, kernel, *others], strict=True
-            ):
+            layer, (first, second) = candidate.form.layer, pairs[name]
+            sources = [candidate.form.kernel, *layer.weights]  # both factors follow the kernel
+            for new, old in zip([*first.weights, *second.weights], sources, strict=True):
                 new.trainable = old.trainable
             if values:
-                copy_small(
-                    getattr(second, "bias", None), getattr(candidate.form.layer, "bias", None)
-                )
+                copy_small(getattr(second, "bias", None), getattr(layer, "bias", None))
             if name in spectra:
                 _assign(candidate.form, pairs[name], spectra.pop(name), ranks[name])
         return replace(workload, model=model)
@@ -123,11 +122,9 @@ class LowRank(ModelPass):
     def describe(self, before: Workload, after: Workload, rewrite: Rewrite) -> Rewrite:
         found, factored = _candidates(before), _candidates(after)
         ranks = {name: factored[name].form.matrix.shape[0] for name in rewrite.layers}
-        return self._rewrite(before, found, ranks)
+        return self._rewrite(found, ranks)
 
-    def _rewrite(
-        self, workload: Workload, found: dict[str, _Candidate], ranks: dict[str, int]
-    ) -> Rewrite:
+    def _rewrite(self, found: dict[str, _Candidate], ranks: dict[str, int]) -> Rewrite:
         listed = [f"{name} at rank {rank}" for name, rank in ranks.items()]
         if len(listed) > 4:
             low, high = min(ranks.values()), max(ranks.values())
@@ -140,7 +137,7 @@ class LowRank(ModelPass):
 
 def _candidates(workload: Workload) -> dict[str, _Candidate]:
     graph = Graph(workload.model)
-    shapes = probe.sample_shapes(graph, workload)
+    shapes = sample_shapes(graph, workload)
     found: dict[int, tuple[str, _Candidate]] = {}
     for node in graph.nodes:
         if form := factorable(node.operation, len(shapes[node.inputs[0]])):
@@ -172,21 +169,21 @@ def _spectra(
 
 def _layer_inputs(workload: Workload, carried: dict[str, _Candidate]) -> dict[str, list[Any]]:
     """Vectors that each layer meets on the data (for a table, indices)."""
-    taken: dict[str, list[Any]] = defaultdict(list)
+    seen: dict[str, list[Any]] = defaultdict(list)
     if not all_have_values(workload.model):
-        return taken
+        return seen
     graph, rng = Graph(workload.model), np.random.default_rng(0)
     names = {id(c.form.layer): name for name, c in carried.items()}
-    pieces = list(probe.data_pieces(workload, rows=_SAMPLE_ROWS, most=32))
-    for inputs in pieces:
+    batches = list(probe.micro_batches(workload, rows=_SAMPLE_ROWS, most=32))
+    for inputs in batches:
         for node, values in probe.run(graph, inputs):
             if name := names.get(id(node.operation)):
                 form = carried[name].form
                 vectors = _as_vectors(form, np.asarray(values[node.inputs[0]]))
                 width = form.matrix.shape[1] if form.is_table else max(form.matrix.shape)
-                count = max(1, min(_SAMPLE_ROWS, _SAMPLE_ELEMENTS // width) // len(pieces))
-                taken[name].append(vectors[rng.permutation(len(vectors))[:count]])
-    return taken
+                count = max(1, min(_SAMPLE_ROWS, _SAMPLE_ELEMENTS // width) // len(batches))
+                seen[name].append(vectors[rng.permutation(len(vectors))[:count]])
+    return seen
 
 
 def _as_vectors(form: Factorable, inputs: np.ndarray) -> np.ndarray:

@@ -45,6 +45,7 @@ def decompose(matrix: Matrix, rank: int, sample: Sample | None = None) -> Spectr
     if sample is not None and sample.input_power > 0:
         count = len(sample.outputs)
         seen = sample.outputs / np.float32(math.sqrt(count * sample.input_power))
+        # The share of W'W shrinks as the sample grows against the number of input features.
         prior = min(1.0, max(0.01, 0.1 * rows / count))
 
     if columns <= _EXACT_COLUMNS:
@@ -56,7 +57,8 @@ def decompose(matrix: Matrix, rank: int, sample: Sample | None = None) -> Spectr
 
     width = min(columns, rank + _OVERSAMPLING)
     basis = np.random.default_rng(0).standard_normal((width, columns), np.float32).T
-    for _ in range(min(6, max(1, int(_ITERATION_FLOPS / (4 * rows * columns * width))))):
+    flops = 4 * rows * columns * width  # two products with the matrix
+    for _ in range(min(6, max(1, int(_ITERATION_FLOPS / flops)))):
         product = np.asfortranarray(seen.T @ (seen @ basis))
         for _, block in matrix.blocks():
             # Accumulates in place: the product of a giant layer takes hundreds of megabytes.
@@ -88,9 +90,8 @@ def orthonormal_left(spectrum: Spectrum, rank: int) -> tuple[np.ndarray, np.ndar
     left, right = spectrum.left[:, :rank], spectrum.right[:rank]
     squares = np.einsum("ij,ij->j", left, left)
     # The plain SVD's columns are orthogonal already, and a giant QR takes long.
-    if squares.min() > 1e-6 * squares.max() and np.allclose(
-        squares, spectrum.energy[:rank], 1e-3, 0
-    ):
+    is_plain_svd = np.allclose(squares, spectrum.energy[:rank], rtol=1e-3, atol=0)
+    if is_plain_svd and squares.min() > 1e-6 * squares.max():
         return left / np.sqrt(squares), right * np.sqrt(squares)[:, None]
     orthonormal, triangle = scipy.linalg.qr(left, mode="economic", check_finite=False)
     return orthonormal, triangle @ right
@@ -108,17 +109,17 @@ def share_ranks(
     spare = (np.array(planned) - ranks) @ costs
     kept = [np.cumsum(energy) + np.finfo(float).tiny for energy in energies]
 
-    def offer(layer: int) -> tuple[float, int]:
+    def next_gain(layer: int) -> tuple[float, int]:
         gain = energies[layer][ranks[layer]] / kept[layer][ranks[layer] - 1]
         return -gain / costs[layer][0], layer
 
-    offers = [offer(layer) for layer, rank in enumerate(ranks) if rank < len(energies[layer])]
-    heapq.heapify(offers)
-    while offers:
-        _, layer = heapq.heappop(offers)
+    gains = [next_gain(layer) for layer, rank in enumerate(ranks) if rank < len(energies[layer])]
+    heapq.heapify(gains)
+    while gains:
+        _, layer = heapq.heappop(gains)
         if np.all(costs[layer] <= spare):
             spare = spare - costs[layer]
             ranks[layer] += 1
             if ranks[layer] < len(energies[layer]):
-                heapq.heappush(offers, offer(layer))
+                heapq.heappush(gains, next_gain(layer))
     return ranks

@@ -1,8 +1,8 @@
-"""The pair of stock layers that stands in for a layer of low rank.
+"""The pair of stock layers that replaces a layer at low rank.
 
 One factor has orthonormal vectors and the other carries the scale, so that the product has the
 same L2 penalty and the same norms as that factor alone. It inherits the regularizer and the
-constraint. Its partner is then held at unit norm, or it could grow and let the product evade them.
+constraint. The other is then held at unit norm, or it could grow and let the product evade them.
 """
 
 import math
@@ -17,7 +17,7 @@ from shrink.ir.edit import remake
 from shrink.ir.weights import Matrix, is_plain
 
 _CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
-_PENALTIES = (regularizers.L1, regularizers.L2, regularizers.L1L2)
+_REGULARIZERS = (regularizers.L1, regularizers.L2, regularizers.L1L2)
 _NORMS = (constraints.MaxNorm, constraints.MinMaxNorm, constraints.UnitNorm)
 
 
@@ -46,8 +46,8 @@ class Factorable:
     @property
     def keeps_its_rules(self) -> bool:
         """Whether the regularizer and the constraint mean the same on a factor."""
-        penalty, constraint = self.kernel.regularizer, self.kernel.constraint
-        if penalty is not None and type(penalty) not in _PENALTIES:
+        regularizer, constraint = self.kernel.regularizer, self.kernel.constraint
+        if regularizer is not None and type(regularizer) not in _REGULARIZERS:
             return False
         if constraint is None:
             return True
@@ -61,17 +61,16 @@ class Factorable:
     def pair(self, rank: int, first_name: str) -> list[keras.Layer]:
         """Two unbuilt layers, whose fresh product has the spread of the original's initializer."""
         layer, (rows, columns) = self.layer, self.matrix.shape
-        penalty, constraint = self.kernel.regularizer, self.kernel.constraint
+        regularizer, constraint = self.kernel.regularizer, self.kernel.constraint
         span = columns if self.is_table else rows  # the length of the orthonormal vectors
         growth = math.sqrt(span / rank)
-        if getattr(penalty, "l1", 0):
+        if getattr(regularizer, "l1", 0):
             # Fewer and larger entries: this keeps the penalty's size.
-            penalty = regularizers.L1L2(
-                float(penalty.l1) * growth, float(getattr(penalty, "l2", 0))
-            )
+            l1, l2 = float(regularizer.l1), float(getattr(regularizer, "l2", 0))
+            regularizer = regularizers.L1L2(l1 * growth, l2)
         scaled = _uniform(math.hypot(*self.matrix.initial_spread()) * growth)
         unit = _uniform(1 / math.sqrt(span))
-        ruled = penalty is not None or constraint is not None
+        ruled = regularizer is not None or constraint is not None
         axes = [1] if self.is_table else list(range(self.input_axes))
         held = {
             "kernel_initializer": unit,
@@ -82,14 +81,14 @@ class Factorable:
         if self.is_table:
             # Not from its config, which may spell out a whole pretrained table.
             own = {"dtype": layer.dtype_policy, "trainable": layer.trainable}
-            rules = scaled, penalty, constraint, layer.mask_zero
+            rules = scaled, regularizer, constraint, layer.mask_zero
             named = {"name": layer.name, "activity_regularizer": layer.activity_regularizer}
             return [
                 layers.Embedding(rows, rank, *rules, **own, **bare),
                 layers.Dense(columns, use_bias=False, **held, **own, **named),
             ]
         first = {**held, **bare, "activation": None, "bias_regularizer": None}
-        second: dict[str, Any] = {"kernel_initializer": scaled, "kernel_regularizer": penalty}
+        second: dict[str, Any] = {"kernel_initializer": scaled, "kernel_regularizer": regularizer}
         second |= {"kernel_constraint": constraint}
         if self.letters:
             inputs, summed, made, outputs = self.letters

@@ -9,6 +9,7 @@ from shrink.internals import keras_api
 from shrink.runtime.analysis.graph import Graph
 from shrink.runtime.analysis.stock import is_users_attribute
 from shrink.runtime.analysis.traits import leaves
+from shrink.runtime.model import original_class
 
 # A class with one of these would build its old layers again when it is loaded.
 _CONSTRUCTION = ("__init__", "build", "get_config", "from_config")
@@ -30,7 +31,7 @@ def why_not_rebuilt(model: keras.Model) -> str | None:
 def carry_over(source: keras.Model, target: keras.Model) -> None:
     """Give `target` the class and attributes of `source`, but for those that hold its layers."""
     if _keeps_class(source) and isinstance(source, type(target)):
-        object.__setattr__(target, "__class__", _class_of(source))
+        object.__setattr__(target, "__class__", original_class(source))
     for name, value in _own_attributes(source).items():
         if isinstance(value, types.MethodType) and value.__self__ is source:
             value = types.MethodType(value.__func__, target)
@@ -42,19 +43,16 @@ def carry_over(source: keras.Model, target: keras.Model) -> None:
 
 def what_was_lost(original: keras.Model, result: keras.Model) -> list[str]:
     lost = [f"the attribute '{n}'" for n in _own_attributes(original) if n not in vars(result)]
-    if _own_members(original) and not isinstance(result, _class_of(original)):
-        lost.insert(0, f"the class {_class_of(original).__qualname__}")
+    if _own_members(original) and not isinstance(result, original_class(original)):
+        lost.insert(0, f"the class {original_class(original).__qualname__}")
     if not lost:
         return []
     return [f"The model was rebuilt without {', '.join(lost)}, which refer to its old layers."]
 
 
-def _class_of(model: keras.Model) -> Any:
-    return getattr(model, "_stock_class", type(model))
-
-
 def _own_members(model: keras.Model) -> list[str]:
-    classes = [cls for cls in _class_of(model).__mro__ if cls not in keras.Sequential.__mro__]
+    """The methods and properties that the user's classes define."""
+    classes = [cls for cls in original_class(model).__mro__ if cls not in keras.Sequential.__mro__]
     classes = [cls for cls in classes if not cls.__module__.startswith("keras.")]
     members = ((name, value) for cls in classes for name, value in vars(cls).items())
     return [name for name, value in members if hasattr(value, "__get__") and name != "__dict__"]

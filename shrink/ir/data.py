@@ -14,13 +14,15 @@ from shrink.errors import InputError
 
 Shape = tuple[int, ...]
 
-# A larger array is checked in evenly spread pieces when it is opened, and in full as it is used.
+# A larger array is checked in evenly spread chunks when it is opened, and in full as it is used.
 _CHECKED_BYTES = 256_000_000
 SLICE_BYTES = 8_000_000
 
 
 @dataclass(frozen=True)
 class Column:
+    """The array for one input or target. `take` adapts some rows to what the model takes."""
+
     name: str
     array: Any
     shape: Shape  # of one sample, once adapted
@@ -57,8 +59,8 @@ class Column:
         return kind in "biu" or (kind == "f" and all((p == p.round()).all() for p in self.pieces()))
 
     def check_range(self, count: int, what: str, ignored: int | None = None) -> None:
-        for piece in self.pieces():
-            wrong = piece[((piece < 0) | (piece >= count)) & (piece != ignored)]
+        for chunk in self.pieces():
+            wrong = chunk[((chunk < 0) | (chunk >= count)) & (chunk != ignored)]
             if wrong.size:
                 raise InputError(
                     f"The data for {self.name} holds {wrong.flat[0]}, but the model has {count} "

@@ -11,10 +11,9 @@ import keras
 import tensorflow as tf
 
 from shrink.internals import deferred, keras_api, keras_fit
-from shrink.internals.keras_api import set_own_trainable
 from shrink.ir.assemble import assemble_plainly
 from shrink.ir.carry import carry_over, why_not_rebuilt
-from shrink.ir.targets import batch_specs, output_shapes
+from shrink.ir.shapes import batch_specs, output_shapes
 from shrink.ir.workload import Workload
 from shrink.runtime.analysis import stock
 from shrink.runtime.analysis.graph import Graph, Node, pack_outputs
@@ -35,8 +34,7 @@ class Edit:
 def rebuild(model: keras.Model, edits: Mapping[int, Edit]) -> keras.Model:
     """A new uncompiled model, with each edit in place of the layer whose `id` is its key."""
     inputs = [_input_like(model, tensor, tensor, tensor) for tensor in model.inputs]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # Keras gave these for the original already
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # the original gave them
         rebuilt = _Rebuilder(edits).build(model, inputs)
     carry_over(model, rebuilt)
     return rebuilt
@@ -85,7 +83,7 @@ class _Rebuilder:
         else:
             ends = keras.tree.map_structure(lambda t: tensors[id(t)], (graph.input, graph.output))
             result = keras.Model(*ends, name=model.name)
-        set_own_trainable(result, model.trainable)
+        keras_api.set_own_trainable(result, model.trainable)
         result.activity_regularizer = model.activity_regularizer
         return result
 
@@ -94,9 +92,7 @@ class _Rebuilder:
         if not keras_api.is_stock_graph(layer):
             return layer
         if id(layer) not in self.nested:
-            same = all(
-                (a.shape, a.dtype) == (b.shape, b.dtype) for a, b in zip(old, new, strict=True)
-            )
+            same = [(t.shape, t.dtype) for t in old] == [(t.shape, t.dtype) for t in new]
             if same and not any(id(inner) in self.edits for inner in _operations(layer)):
                 return layer
             if same:
@@ -171,7 +167,7 @@ def tied_layers(model: keras.Model, workload: Workload | None = None) -> set[int
             used = [weight.value for weight in node.operation.weights]
             if not is_stock(node.operation):
                 # A closure reaches another layer's weight without Keras knowing of it.
-                traced = trace_call(node, graph.tensors)
+                traced = trace_call(node, graph)
                 used += traced.variables if traced else ()
             uses[id(node.operation)] = set(map(id, used))
     users = Counter(weight for weights in uses.values() for weight in weights)
@@ -188,7 +184,7 @@ def _scoring_weights(workload: Workload) -> set[int]:
         return set()
     model = assemble_plainly(dataclasses.replace(workload, own_step=None))
     _, y, weights = keras.utils.unpack_x_y_sample_weight(batch_specs(workload))
-    shapes = zip(output_shapes(model, workload.input_shapes), model.outputs, strict=True)
+    shapes = zip(output_shapes(workload.model, workload.input_shapes), model.outputs, strict=True)
     outputs = [tf.TensorSpec((workload.batch_size, *shape), t.dtype) for shape, t in shapes]
 
     def score(*given: Any) -> list[Any]:
@@ -212,10 +208,10 @@ def is_stock(layer: keras.Layer) -> bool:
     )
 
 
-def trace_call(node: Node, tensors: Sequence[keras.KerasTensor], layer: Any = None) -> Any:
+def trace_call(node: Node, graph: Graph, layer: Any = None) -> Any:
     """The call of `node`, or of `layer` in its place, as a concrete function. None if it fails.
 
-    Its outputs are the losses that the call adds.
+    Its outputs are the auxiliary losses that the call adds.
     """
 
     def call(*inputs: tf.Tensor) -> Any:
@@ -224,9 +220,7 @@ def trace_call(node: Node, tensors: Sequence[keras.KerasTensor], layer: Any = No
             (layer or node.operation)(*args, **{**kwargs, "training": True})
         return scope.losses
 
-    specs = [
-        tf.TensorSpec(tensors[value_id].shape, tensors[value_id].dtype) for value_id in node.inputs
-    ]
+    specs = [tf.TensorSpec(t.shape, t.dtype) for t in graph.tensors_of(node.inputs)]
     try:
         return tf.function(call).get_concrete_function(*specs)
     except Exception:  # the user's code may raise anything
@@ -234,14 +228,14 @@ def trace_call(node: Node, tensors: Sequence[keras.KerasTensor], layer: Any = No
 
 
 def name_maker(model: keras.Model) -> Callable[[str], str]:
-    """A function that turns a wish into a name that no layer has yet."""
+    """A function that extends a name until no layer has it yet."""
     taken = {layer.name for layer in (*keras_api.all_layers(model), *_operations(model))}
 
-    def make(wish: str) -> str:
-        while wish in taken:
-            wish += "_"
-        taken.add(wish)
-        return wish
+    def make(name: str) -> str:
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        return name
 
     return make
 
@@ -256,9 +250,9 @@ def remake(layer: keras.Layer, **changes: Any) -> keras.Layer:
 
 
 def with_policy(layer: keras.Layer, policy: str) -> keras.Layer | None:
-    """A twin of `layer` over the same memory with another dtype policy. None if it has none.
+    """A clone of `layer` over the same memory with another dtype policy. None if it has none.
 
-    The twin is made from its config, as loading would make it, so the policy survives saving.
+    The clone is made from its config, as loading would make it, so the policy survives saving.
     """
     try:
         with deferred.deferred_weights():
@@ -275,7 +269,7 @@ def with_policy(layer: keras.Layer, policy: str) -> keras.Layer | None:
     if clone.dtype_policy.name != policy or _outline(clone) != _outline(layer):
         return None
     for ours, theirs in zip(keras_api.all_layers(clone), keras_api.all_layers(layer), strict=True):
-        set_own_trainable(ours, theirs.trainable)
+        keras_api.set_own_trainable(ours, theirs.trainable)
     stock.decline_cudnn(clone, stock.without_cudnn(layer))
     for ours, theirs in zip(clone.variables, layer.variables, strict=True):
         keras_api.share_storage(ours, theirs)

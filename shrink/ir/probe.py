@@ -1,4 +1,4 @@
-"""Look inside a model: the shapes of its tensors, and their values on a few rows."""
+"""Runs a model on a few rows, node by node, to look at the values of its tensors."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,25 +9,13 @@ import numpy as np
 import tensorflow as tf
 
 from shrink.internals import keras_api
+from shrink.ir.shapes import sample_shapes
 from shrink.ir.workload import Workload
 from shrink.runtime.analysis.graph import Graph, Node
 
-# The largest tensor of one piece. A probe runs beside the weights, outside any plan.
-_PIECE_ELEMENTS = 2**22
+# The largest tensor of one micro-batch. A probe runs beside the weights, outside any plan.
+_MICRO_BATCH_ELEMENTS = 2**22
 _LARGEST_SAMPLE = 2**26
-
-
-def sample_shapes(graph: Graph, workload: Workload) -> list[tuple[Any, ...]]:
-    """The shape of each tensor of `graph` for a batch of one, with the workload's input sizes."""
-    tensors = dict(enumerate(graph.tensors))
-    if any(None in tensors[value_id].shape[1:] for value_id in graph.inputs):
-        for value_id, shape in zip(graph.inputs, workload.input_shapes, strict=True):
-            tensors[value_id] = keras.KerasTensor((None, *shape), tensors[value_id].dtype)
-        for node in graph.nodes:
-            args, kwargs = node.bind(tensors)
-            results = keras.tree.flatten(node.operation.compute_output_spec(*args, **kwargs))
-            tensors.update(zip(node.outputs, results, strict=False))
-    return [(1, *tensor.shape[1:]) for tensor in tensors.values()]
 
 
 def elements(shape: Sequence[int | None]) -> int:
@@ -35,13 +23,13 @@ def elements(shape: Sequence[int | None]) -> int:
 
 
 def piece_rows(workload: Workload) -> int:
-    """How many rows to run at once. 0 where even one row is too large to probe."""
+    """The rows in one micro-batch of a probe. 0 where even one row is too large to probe."""
     largest = max(map(elements, sample_shapes(Graph(workload.model), workload)))
     if largest > _LARGEST_SAMPLE:
         return 0
     if fixed := fixed_rows(workload.model):
         return fixed
-    return max(1, min(_PIECE_ELEMENTS // largest, workload.batch_size))
+    return max(1, min(_MICRO_BATCH_ELEMENTS // largest, workload.batch_size))
 
 
 def fixed_rows(model: keras.Model) -> int | None:
@@ -50,8 +38,8 @@ def fixed_rows(model: keras.Model) -> int | None:
     return model.inputs[0].shape[0] if stateful else None
 
 
-def data_pieces(workload: Workload, rows: int, most: int) -> Iterator[list[np.ndarray]]:
-    """The inputs of up to `rows` rows spread over the workload's data, in at most `most` pieces."""
+def micro_batches(workload: Workload, rows: int, most: int) -> Iterator[list[np.ndarray]]:
+    """The inputs of up to `rows` rows spread over the data, in at most `most` micro-batches."""
     step = piece_rows(workload)
     if workload.data is not None and step:
         count = min(rows, most * step, workload.data.rows)
@@ -82,10 +70,10 @@ def run(
                 values.pop(value_id, None)
 
 
-def outputs(model: keras.Model, pieces: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
-    """Each of the model's outputs over all the pieces."""
+def outputs(model: keras.Model, batches: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:
+    """Each of the model's outputs over all the micro-batches."""
     graph, results = Graph(model), []
-    for inputs in pieces:
+    for inputs in batches:
         *_, (_, values) = run(graph, inputs)
         results.append([np.asarray(values[value_id]) for value_id in graph.outputs])
     return [np.concatenate(parts) for parts in zip(*results, strict=True)]

@@ -68,7 +68,7 @@ def _vocabularies(model: keras.Model, source: keras.KerasTensor) -> Iterator[int
         if reached.isdisjoint(node.inputs):
             continue
         layers = all_layers(node.operation)
-        # input_dim and output_dim mark an Embedding, and its int8 and low-rank stand-ins.
+        # input_dim and output_dim mark an Embedding, also in its int8 or low-rank form.
         sizes = [layer.input_dim for layer in layers if _is_table(layer)]
         # A float input of a larger layer is more likely features than indices.
         if _is_table(node.operation) or not keras.backend.is_float_dtype(source.dtype):

@@ -34,7 +34,7 @@ def _edits(model: keras.Model) -> dict[int, Edit]:
         elif keras_api.is_stock_graph(layer):
             edits |= _edits(layer)
         elif isinstance(layer, Int8Layer):
-            stock = _expanded(layer)
+            stock = _dequantized(layer)
         elif layer.compute_dtype != layer.variable_dtype == "float32":
             stock = with_policy(layer, "float32")
         if stock is not None:
@@ -42,7 +42,7 @@ def _edits(model: keras.Model) -> dict[int, Edit]:
     return edits
 
 
-def _expanded(layer: Int8Layer) -> keras.Layer:
+def _dequantized(layer: Int8Layer) -> keras.Layer:
     config = {**layer.get_config(), "dtype": "float32"}
     kind: Any = keras.layers.Embedding
     config.pop("padded", None)

@@ -1,14 +1,16 @@
-"""The batches that a workload trains on: their shapes, and random ones."""
+"""The loss and targets that suit a workload, and sample batches for it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from shrink.internals import keras_api
 from shrink.ir.samples import pad_some_rows, random_inputs
+from shrink.ir.shapes import batch_specs as batch_specs
+from shrink.ir.shapes import output_shapes as output_shapes
+from shrink.ir.shapes import pack_batch
 from shrink.ir.workload import Workload
 from shrink.runtime.analysis.graph import Graph, pack_outputs
 
@@ -49,62 +51,14 @@ def loss_names(model: keras.Model, loss: Any) -> list[str]:
     return [text.lower().replace("_", "") for text in texts]
 
 
-def output_shapes(
-    model: keras.Model, input_shapes: Sequence[tuple[int, ...]]
-) -> list[tuple[int, ...]]:
-    shapes = [tuple(tensor.shape[1:]) for tensor in model.outputs]
-    if any(None in shape for shape in shapes):
-        pairs = zip(input_shapes, model.inputs, strict=True)
-        specs = [tf.TensorSpec((t.shape[0] or 2, *shape), t.dtype) for shape, t in pairs]
-        call = tf.function(lambda inputs: model(pack_inputs(model, inputs)), autograph=False)
-        outputs = keras.tree.flatten(call.get_concrete_function(specs).structured_outputs)
-        shapes = [tuple(size or 1 for size in output.shape[1:]) for output in outputs]
-    return shapes
-
-
 def guess_targets(workload: Workload, *, labels: bool = False) -> TargetSpecs:
     """Shaped as the outputs, or as integer labels for a sparse loss or with `labels`."""
     names = loss_names(workload.model, workload.compile_arguments.get("loss"))
+    shapes = output_shapes(workload.model, workload.input_shapes)
     return tuple(
         (shape[:-1], "int32") if labels or "sparse" in name else (shape, keras.config.floatx())
-        for name, shape in zip(
-            names, output_shapes(workload.model, workload.input_shapes), strict=True
-        )
+        for name, shape in zip(names, shapes, strict=True)
     )
-
-
-def pack_inputs(model: keras.Model, inputs: Sequence[Any]) -> Any:
-    graph: Any = keras_api.functional(model)
-    return keras.tree.pack_sequence_as(graph.input, list(inputs))
-
-
-def _pack_batch(workload: Workload, inputs: Any, targets: Any, weights: Any) -> Any:
-    """As `fit` hands a batch to a step."""
-
-    def as_outputs(values: Any) -> Any:
-        same_count = len(values) == len(workload.model.outputs)
-        return pack_outputs(workload.model, values) if same_count else tuple(values)
-
-    y = as_outputs(targets) if targets else None
-    weight = (
-        (weights[0] if len(weights) == 1 else as_outputs(weights)) if targets and weights else None
-    )
-    parts = keras.tree.lists_to_tuples((pack_inputs(workload.model, inputs), y, weight))
-    return keras.utils.pack_x_y_sample_weight(*parts)
-
-
-def batch_specs(workload: Workload) -> Any:
-    def spec(shape: Any, dtype: str) -> tf.TensorSpec:
-        return tf.TensorSpec((workload.batch_size, *shape), dtype)
-
-    if workload.step_data is not None:
-        return keras.tree.map_structure(lambda c: c and spec(c.shape, c.dtype), workload.step_data)
-    pairs = zip(workload.input_shapes, workload.model.inputs, strict=True)
-    targets, weights = (
-        [each and spec(*each) for each in specs or ()]
-        for specs in (workload.target_specs, workload.weight_specs)
-    )
-    return _pack_batch(workload, [spec(shape, t.dtype) for shape, t in pairs], targets, weights)
 
 
 def sample_batch(workload: Workload) -> Any:
@@ -121,7 +75,7 @@ def sample_batch(workload: Workload) -> Any:
     else:
         inputs, targets = random_inputs(workload.model, workload.input_shapes, len(rows)), None
         pad_some_rows(workload.model, inputs)
-    return _pack_batch(workload, inputs, targets or _random_targets(workload), weights)
+    return pack_batch(workload, inputs, targets or _random_targets(workload), weights)
 
 
 def _random_targets(workload: Workload) -> list[np.ndarray]:

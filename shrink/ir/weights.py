@@ -11,6 +11,7 @@ import tensorflow as tf
 from shrink.internals import deferred
 from shrink.ir.workload import Workload
 
+TRAINING_COPIES = 4  # of a trainable weight, roughly: itself, its gradient and two moments
 _BLOCK_ELEMENTS = 2**23
 
 

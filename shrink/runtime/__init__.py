@@ -1,4 +1,4 @@
-"""What a rewritten model is made of: the stored format. Imports nothing else from shrink.
+"""What a rewritten model is made of: the stored format, and the code that runs it.
 
 Importing `shrink.runtime.model` registers every stored class with Keras.
 """

@@ -1,4 +1,4 @@
-"""Stand-ins for the two things in Keras 2 graphs that no stock Keras 3 layer can express."""
+"""Layers for the two things in Keras 2 graphs that no stock Keras 3 layer can express."""
 
 import functools
 import json
@@ -69,7 +69,7 @@ def evaluate(expression: Any, inputs: Sequence[Any], seeds: Any = None) -> Any:
         raise ValueError(f"tf.{name} is not among the functions that a model file may call.")
     kwargs = {key: evaluate(value, inputs, seeds) for key, value in expression["kwargs"].items()}
     if "random" in name.lower():
-        # Noise must come from the layer's state, or a recomputed segment would draw it anew.
+        # Noise must come from the layer's state, or a recomputed block would draw it anew.
         is_normal = "normal" in name.lower()
         function = tf.random.stateless_normal if is_normal else tf.random.stateless_uniform
         kwargs.pop("seed2", None)
@@ -113,7 +113,7 @@ class TensorFlowOp(keras.Layer):
 
 @keras.saving.register_keras_serializable(package="shrink")
 class AddLoss(keras.Layer):
-    """Returns its first input, and adds the others to the loss, as `model.add_loss` did."""
+    """Returns its first input, and adds the others as auxiliary losses, as `model.add_loss` did."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "autocast": False})

@@ -24,11 +24,14 @@ from shrink.runtime.signature import inputs_from
 from shrink.runtime.snapshot import loops_in_turn
 
 _STEP_METHODS = ("train_step", "test_step", "compute_loss", "compute_metrics", "compile")
-_KERAS_BATCH_SIZE = 32
 
 
 class Rewritten(HostFed):
-    """Mixed into a Keras model class: ahead of Keras's, and behind the user's."""
+    """The mixin that makes a model follow its plan, by handing calls and steps to a `Runner`.
+
+    Among a class's bases it comes after the user's class, whose methods therefore still win, and
+    before Keras's, whose steps serve wherever the plan changes nothing.
+    """
 
     _shrink: Runner
     train_function: Any
@@ -42,14 +45,12 @@ class Rewritten(HostFed):
 
     def compile(self, optimizer: Any = "rmsprop", *args: Any, **kwargs: Any) -> None:
         optimizer, plan = keras.optimizers.get(optimizer), self._shrink.plan
-        scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
         if optimizer is not None and plan.compact_optimizer:
-            inner = optimizer.inner_optimizer if scaled else optimizer
-            if reason := why_not_compact(inner):
+            if reason := why_not_compact(optimizer):
                 warn_outgrown(f"the optimizer's state cannot be kept in 8 bits: {reason}")
-            elif (compacted := compact(inner)) is not inner:
-                rewrapped = scaled and keras_fit.copy_optimizer_settings(optimizer, compacted)
-                optimizer = rewrapped or compacted
+            else:
+                optimizer = compact(optimizer)
+        scaled = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
         wanted = plan.loss_scaling and kwargs.get("auto_scale_loss", True)
         if optimizer is not None and wanted and not scaled:
             optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
@@ -112,7 +113,7 @@ class Rewritten(HostFed):
 
             def watched(batches: Any) -> Any:
                 if isinstance(batches, list) and not self._shrink.predicts_in_windows():
-                    _check_batch_size(self, batches[0], allowance.why_samples_outgrown)
+                    _check_batch_size(self, batches[0], rows=False)  # `predict` splits the rows
                 return function(batches)
 
             self.predict_function = watched
@@ -142,12 +143,9 @@ class Rewritten(HostFed):
         return planned.predict_rows if planned else None
 
     def _default_batch_size(self) -> int:
-        planned, replicas = (
-            self._shrink.plan.allowance,
-            self.distribute_strategy.num_replicas_in_sync,
-        )
-        rows = planned.batch_size * replicas if planned else _KERAS_BATCH_SIZE
-        return int(min(_KERAS_BATCH_SIZE, rows))
+        planned, default = self._shrink.plan.allowance, super()._default_batch_size()
+        replicas: int = self.distribute_strategy.num_replicas_in_sync
+        return min(default, planned.batch_size * replicas) if planned else default
 
     def unscheduled(self) -> keras.Model:
         """A model of the original class over the same layers."""
@@ -180,7 +178,7 @@ class Rewritten(HostFed):
 
 
 class _Editable(Rewritten):
-    """A traced step would go on running the layers that the Sequential had."""
+    """Drops a Sequential's traced steps when it is edited, or they would run its old layers."""
 
     def add(self, layer: Any, rebuild: bool = True) -> None:
         super().add(layer, rebuild)
@@ -191,9 +189,11 @@ class _Editable(Rewritten):
         return super().pop(*args, **kwargs)
 
 
-class _OfTheirClass(Rewritten):
+class _Subclassed(Rewritten):
+    """What a model of the user's own class needs besides."""
+
     def __setattr__(self, name: str, value: Any) -> None:
-        """A loss or a Lambda may hold a method of the original, which reads what `call` sets."""
+        """Mirror what `call` sets on the original, whose method a loss or a Lambda may hold."""
         super().__setattr__(name, value)
         values = leaves(value) if is_users_attribute(name) else ()
         if values and all(isinstance(item, tf.Tensor | int | float) for item in values):
@@ -222,10 +222,15 @@ class RewrittenSequential(_Editable, keras.Sequential):
     _stock_class = keras.Sequential
 
 
+def original_class(model: keras.Model) -> type:
+    """The model's class, without the mixin that a rewrite adds to it."""
+    return getattr(model, "_stock_class", type(model))
+
+
 def overrides(model: keras.Model, name: str) -> bool:
     """Whether the model, or its class, has its own method of this name."""
-    cls = getattr(model, "_stock_class", type(model))
-    return name in vars(model) or getattr(cls, name) is not getattr(keras.Model, name)
+    method = getattr(original_class(model), name)
+    return name in vars(model) or method is not getattr(keras.Model, name)
 
 
 def has_own_step(model: keras.Model) -> bool:
@@ -284,7 +289,7 @@ def _stored_plan(model: keras.Model) -> dict[str, Any]:
 
 
 def _planned(model: keras.Model, plan: Plan) -> keras.Model:
-    """Give `model` itself a plan. It must be nobody else's."""
+    """Give `model` a plan in place, which changes its class. It must not be the user's object."""
     cls: Any = type(model)
     has_graph, own_step = keras_api.is_stock_graph(model), has_own_step(model)
     stock = {keras_api.Functional: RewrittenModel, keras.Sequential: RewrittenSequential}
@@ -299,7 +304,7 @@ def _rewritten_subclass(cls: Any) -> Any:
     base = next((b for b in (keras.Sequential, keras_api.Functional) if issubclass(cls, b)), None)
     stock_call = base is not None and cls.call is base.call
     editable = [_Editable] if base is keras.Sequential else []
-    beneath = type("Rewritten", (_OfTheirClass, *editable, base or keras.Model), {})
+    beneath = type("Rewritten", (_Subclassed, *editable, base or keras.Model), {})
 
     def get_config(self: keras.Model) -> dict[str, Any]:
         stock = keras.saving.serialize_keras_object(self.unscheduled())
@@ -318,18 +323,16 @@ def _rewritten_subclass(cls: Any) -> Any:
     return type(keras.saving.get_registered_name(RewrittenModel), (cls, beneath), members)
 
 
-def _check_batch_size(
-    model: keras.Model, batch: Any, why: Callable[..., Any] = allowance.why_batch_outgrown
-) -> None:
-    runner = model._shrink
-    cause = runner.plan.allowance and why(model, runner.plan.allowance, batch)
+def _check_batch_size(model: keras.Model, batch: Any, *, rows: bool = True) -> None:
+    runner, planned = model._shrink, model._shrink.plan.allowance
+    cause = planned and allowance.why_batch_outgrown(model, planned, batch, rows=rows)
     if cause and cause not in runner.warned:
         runner.warned.add(cause)
         warn_outgrown(cause)
 
 
 def _watching(model: keras.Model, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Once sizes vary, Keras's trace knows none of them, so each batch is looked at on its way."""
+    """Check each batch against the plan. Once sizes vary, the traced step knows none of them."""
 
     @donation.guarded(model)
     @tf_api.without_swapping()

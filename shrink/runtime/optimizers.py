@@ -173,19 +173,18 @@ class CompactRMSprop(Compact, keras.optimizers.RMSprop):
     """RMSprop with 8-bit moments."""
 
 
-_COMPACT = {
+COMPACT_FORMS = {
     keras.optimizers.Adam: CompactAdam,
     keras.optimizers.AdamW: CompactAdamW,
     keras.optimizers.RMSprop: CompactRMSprop,
 }
-_STOCK = {compacted: stock for stock, compacted in _COMPACT.items()}
 
 
 def why_not_compact(optimizer: keras.Optimizer) -> str | None:
     """Why `compact` cannot take `optimizer`, or None if it can."""
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         return why_not_compact(optimizer.inner_optimizer)
-    if type(optimizer) not in (*_COMPACT, *_STOCK):
+    if type(optimizer) not in (*COMPACT_FORMS, *COMPACT_FORMS.values()):
         return f"8-bit moments cover Adam, AdamW and RMSprop, not {type(optimizer).__name__}"
     if getattr(optimizer, "centered", False):
         return "centered RMSprop subtracts two moments, which 8 bits could make negative"
@@ -201,23 +200,11 @@ def compact(optimizer: keras.Optimizer) -> keras.Optimizer:
     """An unbuilt optimizer with the same settings and 8-bit moments. A compact one is kept."""
     if reason := why_not_compact(optimizer):
         raise ValueError(f"This optimizer cannot be made compact: {reason}.")
-    return _converted(optimizer, _COMPACT)
-
-
-def uncompact(optimizer: keras.Optimizer) -> keras.Optimizer:
-    """An unbuilt stock optimizer with a compact one's settings. Any other is kept."""
-    return _converted(optimizer, _STOCK)
-
-
-def _converted(optimizer: keras.Optimizer, kinds: dict[Any, Any]) -> keras.Optimizer:
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        inner = _converted(optimizer.inner_optimizer, kinds)
-        if inner is optimizer.inner_optimizer:
-            return optimizer
-        return keras.optimizers.LossScaleOptimizer(
-            inner, optimizer.initial_scale, optimizer.dynamic_growth_steps
-        )
-    kind = kinds.get(type(optimizer))
+        inner = compact(optimizer.inner_optimizer)
+        is_kept = inner is optimizer.inner_optimizer
+        return optimizer if is_kept else keras_fit.copy_optimizer_settings(optimizer, inner)
+    kind: Any = COMPACT_FORMS.get(type(optimizer))
     if kind is None:
         return optimizer
     # Not by its config, which needs a serializable schedule.
@@ -229,7 +216,7 @@ def _converted(optimizer: keras.Optimizer, kinds: dict[Any, Any]) -> keras.Optim
 
 
 def optimizers_of(model: keras.Layer) -> dict[str, keras.Optimizer]:
-    """Those among its attributes, and in its lists and dicts."""
+    """The optimizers among a model's attributes, and in its lists and dicts, by path."""
     return {
         "/".join(map(str, (name, *path))): item
         for name, value in holding_optimizers(model).items()
@@ -239,6 +226,7 @@ def optimizers_of(model: keras.Layer) -> dict[str, keras.Optimizer]:
 
 
 def holding_optimizers(layer: keras.Layer) -> dict[str, Any]:
+    """The attributes of `layer` that are or hold an optimizer."""
     return {
         name: value
         for name, value in vars(layer).items()

@@ -15,23 +15,23 @@ _ACTIVATIONS = {"Softmax": tf.nn.softmax, "Sigmoid": tf.sigmoid}
 class Bundle:
     """Tensors taken apart into plain `parts`, and put together again with masks and logits.
 
-    Keras hangs both on a tensor as attributes, which any operation on the tensor drops.
+    Keras stores both as attributes of a tensor, which any operation on the tensor drops.
     """
 
     def __init__(self, tensors: Sequence[Any]) -> None:
         self.parts: list[tf.Tensor] = []
         self.owners: list[int] = []  # for each part, the position of its tensor
-        self._layouts: list[tuple[Any, dict[str, int], str | None]] = []
+        self._recipes: list[tuple[Any, dict[str, int], str | None]] = []
         self._tensors = list(tensors)
         for position, tensor in enumerate(tensors):
             roles, activation = _take_apart(tensor)
             indices = {role: len(self.parts) + offset for offset, role in enumerate(roles)}
             self.parts += roles.values()
             self.owners += [position] * len(roles)
-            self._layouts.append((tensor, indices, activation))
+            self._recipes.append((tensor, indices, activation))
 
     def rebuild(self, parts: Sequence[tf.Tensor]) -> list[Any]:
-        return [self._put_together(parts, *layout) for layout in self._layouts]
+        return [self._put_together(parts, *recipe) for recipe in self._recipes]
 
     def follow_masks(self, rebuilt: Sequence[Any]) -> None:
         """MultiHeadAttention strips its inputs' masks in place. Later layers must see that."""
@@ -70,7 +70,7 @@ def _take_apart(tensor: Any) -> tuple[dict[str, tf.Tensor], str | None]:
 
 
 class Scope(keras.StatelessScope):
-    """Variables are tensors here, and behave as variables do: no gradient flows into a write."""
+    """A stateless scope whose tensors behave as variables do: no gradient flows into a write."""
 
     def __init__(
         self, variables: Mapping[int, keras.Variable], values: Mapping[int, tf.Tensor]
@@ -115,7 +115,7 @@ class Scope(keras.StatelessScope):
 
 
 def _storage_key(variable: keras.Variable) -> int:
-    """Equal for two names of one variable, as a layer and its float16 copy have."""
+    """Equal for two names of one variable, as a layer and its float16 clone have."""
     storage = keras_api.storage_of(variable)
     return id(variable if storage is None else storage)
 
@@ -160,13 +160,13 @@ def is_seed(variable: keras.Variable) -> bool:
     return str(variable.name).startswith("seed_generator_state")
 
 
-def penalties_in(
+def auxiliary_losses_in(
     scope: keras.StatelessScope, layers: Sequence[keras.Layer]
 ) -> list[tuple[keras.Layer, tf.Tensor]]:
     """What layers passed to `add_loss` in `scope`, each with its layer."""
     return [
-        (next(layer for layer in layers if keras_api.added_penalty(layer, penalty)), penalty)
-        for penalty in scope.losses
+        (next(layer for layer in layers if keras_api.added_penalty(layer, loss)), loss)
+        for loss in scope.losses
     ]
 
 
@@ -200,7 +200,10 @@ def ops_made(*types: str) -> Iterator[list[tf.Operation]]:
 
 @contextlib.contextmanager
 def loops_in_turn() -> Iterator[None]:
-    """Otherwise a recurrent layer runs 32 steps ahead, each with its own weight gradients."""
+    """Loops traced inside run one iteration at a time.
+
+    Otherwise a recurrent layer runs 32 steps ahead, each with its own weight gradients.
+    """
     with ops_made("While", "StatelessWhile") as loops:
         yield
     for loop in loops:
@@ -208,7 +211,10 @@ def loops_in_turn() -> Iterator[None]:
 
 
 def after_softmaxes(softmaxes: Sequence[tf.Operation], tensors: Sequence[Any]) -> list[Any]:
-    """XLA would otherwise fuse a recomputed softmax with its gradient, and hold it twice."""
+    """`tensors`, held back until the softmaxes are done.
+
+    XLA would otherwise fuse a recomputed softmax with its gradient, and hold it twice.
+    """
     awaited = [op.outputs[0] for op in softmaxes if tf_api.tracing_for_xla()]
     return barrier([*tensors, *awaited])[: len(tensors)] if awaited else list(tensors)
 

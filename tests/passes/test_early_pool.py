@@ -17,7 +17,7 @@ def smooth(*shape):
     return field / field.std()
 
 
-def rung(depth, factor=2, moved=False):
+def alternative(depth, factor=2, moved=False):
     settings = {"depth": depth, "factor": factor, "moved": moved}
     return Rewrite("early-pool", "structural", (), "", settings)
 
@@ -65,7 +65,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_every_rung_keeps_the_shapes_and_names_and_the_gentlest_keeps_the_function(name):
+def test_every_alternative_keeps_the_shapes_and_names_and_the_gentlest_keeps_the_function(name):
     keras.utils.set_random_seed(0)
     model = MODELS[name]()
     x = smooth(4, *model.input_shape[1:])
@@ -89,7 +89,7 @@ def test_a_dense_kernel_is_summed_over_the_pooled_positions():
         [keras.Input((6, 8, 2)), layers.Conv2D(3, 1), layers.Flatten(), layers.Dense(4)]
     )
     x = noise(2, 3, 4, 2).repeat(2, axis=1).repeat(2, axis=2)
-    small = applied(EarlyPool(), workload(model), rung(depth=1)).model
+    small = applied(EarlyPool(), workload(model), alternative(depth=1)).model
     assert small.layers[-1].kernel.shape == (3 * 4 * 3, 4)
     assert error(small(x), model(x)) < 1e-5
 
@@ -99,7 +99,7 @@ def test_a_dense_kernel_is_summed_over_the_pooled_positions():
 def test_an_adapted_convolution_gives_the_pooled_output_of_the_original(padding, size, strides):
     conv = layers.Conv1D(3, size, strides=strides, padding=padding)
     model = keras.Sequential([keras.Input((32, 2)), conv, layers.Flatten(), layers.Dense(1)])
-    small = applied(EarlyPool(), workload(model), rung(depth=0)).model
+    small = applied(EarlyPool(), workload(model), alternative(depth=0)).model
     x = noise(2, 16, 2)
     expected = layers.AveragePooling1D(2)(conv(x.repeat(2, axis=1))).numpy()
     actual = small.get_layer(conv.name)(x)[:, : expected.shape[1]]
@@ -108,7 +108,7 @@ def test_an_adapted_convolution_gives_the_pooled_output_of_the_original(padding,
 
 def test_moving_a_pooling_earlier_leaves_the_later_layers_as_they_are():
     model = classifier((20, 20, 1))
-    small = applied(EarlyPool(), workload(model), rung(depth=1, moved=True)).model
+    small = applied(EarlyPool(), workload(model), alternative(depth=1, moved=True)).model
     assert small.layers[-1] is model.layers[-1]
 
 
@@ -121,14 +121,14 @@ def test_a_custom_layer_still_gets_the_size_that_it_was_built_for():
             return x + self.table
 
     model = keras.Sequential([keras.Input((15, 15, 1)), layers.Conv2D(4, 3), Positions()])
-    small = applied(EarlyPool(), workload(model), rung(depth=0)).model
+    small = applied(EarlyPool(), workload(model), alternative(depth=0)).model
     assert small(noise(1, 15, 15, 1)).shape == (1, 13, 13, 4)
 
 
 def test_a_shared_branch_is_pooled_once_for_both_calls_and_survives_saving(tmp_path):
     branch, inputs = classifier((16, 16, 1)), [keras.Input((16, 16, 1)) for _ in range(2)]
     model = keras.Model(inputs, layers.Subtract()([branch(x) for x in inputs]))
-    small = applied(EarlyPool(), workload(model), rung(depth=1)).model
+    small = applied(EarlyPool(), workload(model), alternative(depth=1)).model
     assert len(small.weights) == len(model.weights)
     assert small.count_params() < model.count_params()
     x = [noise(2, 16, 16, 1, seed=seed) for seed in range(2)]
@@ -144,7 +144,7 @@ def test_a_model_of_any_size_is_planned_for_the_size_that_it_trains_on():
 
 def test_channels_first_is_pooled_along_its_own_axes():
     model = classifier((2, 20, 24), "same", data_format="channels_first")
-    small = applied(EarlyPool(), workload(model), rung(depth=1)).model
+    small = applied(EarlyPool(), workload(model), alternative(depth=1)).model
     assert small.layers[-1].kernel.shape == (6 * 5 * 6, 5)
 
 

@@ -89,7 +89,7 @@ class Normalising(keras.Layer):
         return tf.square(1000 * x) / tf.reduce_sum(tf.square(1000 * x))
 
 
-def test_a_custom_layer_is_converted_only_if_its_twin_is_faithful_and_runs():
+def test_a_custom_layer_is_converted_only_if_its_clone_is_faithful_and_runs():
     custom = [Scaled(3.0, name="scaled"), Forgetful(3.0), Strict(), Normalising()]
     model = keras.Sequential([keras.Input((4,)), layers.Dense(4, name="first"), *custom])
     model.add(layers.Dense(1))

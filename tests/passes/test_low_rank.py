@@ -49,11 +49,11 @@ def test_a_matrix_of_low_rank_is_carried_over_exactly(kind, tmp_path):
     np.testing.assert_array_equal(reloaded(small, tmp_path)(x), small(x))
 
 
-def test_the_ladder_descends_in_small_steps():
+def test_the_alternatives_descend_in_small_steps():
     with deferred.deferred_weights():
         model = keras.Sequential([keras.Input((4000,)), layers.Dense(2000), layers.Dense(4000)])
     ranks = [r.settings["ranks"] for r in LowRank().propose(workload(model)).rewrites]
-    sizes = [min(rung.values()) for rung in ranks if min(rung.values()) > 50]
+    sizes = [min(each.values()) for each in ranks if min(each.values()) > 50]
     assert all(0.965 < b / a < 1 for a, b in itertools.pairwise(sizes))
     assert sizes[0] * 6000 < 4000 * 2000
 

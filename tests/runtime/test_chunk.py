@@ -26,7 +26,9 @@ def chunked(model, length, count=None):
 
 def on_words(apply):
     inputs = keras.Input((7,), dtype="int32")
-    model = keras.Model(inputs, apply(layers.Embedding(5, 4, mask_zero=True)(inputs)))
+    # With the default's small vectors, the queries' and keys' gradients would be lost in rounding.
+    embedding = layers.Embedding(5, 4, keras.initializers.RandomUniform(-1, 1), mask_zero=True)
+    model = keras.Model(inputs, apply(embedding(inputs)))
     return model, (WORDS, np.random.default_rng(0).random((3, *model.output_shape[1:]), "float32"))
 
 
@@ -67,7 +69,7 @@ def test_attention_dropout_is_the_same_forwards_and_backwards():
         lambda: layers.Bidirectional(layers.SimpleRNN(3, return_sequences=True)),
     ],
 )
-def test_recurrence_by_stretches_heeds_masks_and_dropout(layer):
+def test_recurrence_by_chunks_heeds_masks_and_dropout(layer):
     model, batch = on_words(layer())
     assert_same_step(model, chunked(model, 4), batch)
 
@@ -75,7 +77,7 @@ def test_recurrence_by_stretches_heeds_masks_and_dropout(layer):
 @pytest.mark.parametrize(
     "layer", [lambda: layers.ConvLSTM1D(2, 3), lambda: layers.TimeDistributed(layers.Conv1D(2, 3))]
 )
-def test_frames_run_in_pieces(layer):
+def test_frames_run_in_chunks(layer):
     model = keras.Sequential([keras.Input((5, 6, 2)), layers.Dense(2), layer()])
     assert_same_step(model, chunked(model, 3), random_batch(model, 2))
 
@@ -101,7 +103,7 @@ def test_a_trace_with_a_free_length_takes_any_number_of_steps(layer, compiled):
 
     spec = tf.TensorSpec((None, None), "int32")
     traced = tf.function(lambda words: step(small, words), [spec], False, jit_compile=compiled)
-    for steps in (7, 2):  # two steps leave a stretch empty
+    for steps in (7, 2):  # two steps leave a chunk empty
         words = WORDS[:, :steps]
         for found, expected in zip(traced(words), step(model, words), strict=True):
             np.testing.assert_allclose(found, expected, atol=1e-5)
@@ -119,7 +121,7 @@ RIGHT_PADDED = np.array([[1, 2, 3, 4, 1, 2, 3], [2, 2, 0, 0, 0, 0, 0], [4, 3, 1,
         lambda: lambda h: layers.Flatten()(layers.GRU(3, return_sequences=True)(h)),
     ],
 )
-def test_stretches_under_cudnn_take_rows_that_have_ended(layer):
+def test_chunks_under_cudnn_take_rows_that_have_ended(layer):
     model, (_, y) = on_words(layer())
     plain = model(RIGHT_PADDED[:1])
     with emulated_cudnn():

@@ -134,7 +134,7 @@ def test_data_sets_work_as_before_and_their_batch_size_is_checked(monkeypatch):
     assert len(model.predict(dataset.repeat(), steps=4, verbose=0)) == 22 + 9
 
 
-def test_predict_cuts_a_large_batch_into_pieces():
+def test_predict_cuts_a_large_batch_into_micro_batches():
     model, seen = recorder()
     model.predict(tf.data.Dataset.from_tensors(np.zeros((10, 1))), verbose=0)
     assert [len(batch) for batch in seen] == [4, 4, 2]

@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 from keras import layers, optimizers
 
-from shrink.runtime.optimizers import CompactAdam, compact, uncompact, why_not_compact
+from shrink.runtime.optimizers import CompactAdam, compact, why_not_compact
 from shrink.runtime.scheduling.lean_update import apply_in_blocks
 from shrink.runtime.updates.blocks import RowBlock
 
@@ -104,14 +104,13 @@ def test_a_saved_run_resumes_where_it_stopped(tmp_path):
         np.testing.assert_array_equal(ours, theirs)
 
 
-def test_settings_survive_both_conversions_and_a_compact_optimizer_is_kept():
+def test_settings_survive_the_conversion_and_a_compact_optimizer_is_kept():
     schedule = optimizers.schedules.CosineDecay(0.1, 10)
     stock = optimizers.AdamW(schedule, weight_decay=0.5, beta_1=0.8, clipnorm=2.0)
     stock.exclude_from_weight_decay(var_names=["bias"])
     compacted = compact(stock)
     assert compact(compacted) is compacted
-    assert type(uncompact(compacted)) is optimizers.AdamW
-    assert uncompact(compacted).get_config() == compacted.get_config() == stock.get_config()
+    assert compacted.get_config() == stock.get_config()
     kernel, bias = (keras.Variable([1.0], name=name) for name in ("kernel", "bias"))
     compacted.apply([tf.zeros(1)] * 2, [kernel, bias])
     assert (kernel.numpy()[0], bias.numpy()[0]) == (pytest.approx(0.95), 1)

@@ -63,7 +63,7 @@ def test_overlapping_windows_see_one_dropout_mask(dropout):
     assert np.ptp(alternating, axis=1).max() <= 2
 
 
-def test_row_pieces_draw_the_same_masks_in_every_pass():
+def test_micro_batches_draw_the_same_masks_in_every_pass():
     model = keras.Sequential(
         [keras.Input((8,)), layers.Dropout(0.5), layers.Dense(1, use_bias=False)]
     )
@@ -83,7 +83,7 @@ def test_a_lone_convolution_tiles_only_its_gradients_and_keeps_its_logits(mode):
     assert_same_step(model, small, random_batch(model, 2), loss="binary_crossentropy", mode=mode)
 
 
-def test_a_piece_is_added_in_place():
+def test_a_tile_is_added_in_place():
     whole, part = (2000, 50, 10), tf.ones((20, 50, 10))
     divisions = {0: divide([Extent(2000)], 20)}
 

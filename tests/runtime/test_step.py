@@ -65,7 +65,7 @@ def contrastive(y_true, y_pred):
         contrastive,
     ],
 )
-def test_uneven_micro_batches_match_with_weights_penalties_and_metrics(loss):
+def test_uneven_micro_batches_match_with_weights_auxiliary_losses_and_metrics(loss):
     model = penalized_model()
     batch = (*random_batch(model, 7), np.linspace(0, 2, 7, dtype="float32"))
     small = scheduled(model, Block("recompute", 0, 3), micro_rows=3)

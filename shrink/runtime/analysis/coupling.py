@@ -3,7 +3,8 @@
 The function is traced at two lengths of that axis, and the traces are followed side by side.
 Dimensions and constants that differ between them depend on the length. Only the operations in
 `op_axes` may touch the positions. Whatever cannot be proved counts as coupled, with the reason, so
-a wrong answer costs memory and never correctness.
+a wrong answer costs memory and never correctness. Users see only the reasons for the batch axis, so
+these call the positions "rows".
 
 TensorFlow's own gradients are derivatives, and so as independent as the forward pass. A custom
 gradient is traced and followed too. It must also be linear in the gradient that it receives, since
@@ -88,6 +89,8 @@ def dependences(
 
 
 class _Follower:
+    """Walks two traces side by side. An operation's `peer` is the same one in the second."""
+
     def __init__(self, lengths: tuple[int, int], known: Mapping[Any, Dependence]) -> None:
         self._lengths, self._known = lengths, dict(known)
         self._results: dict[tuple[tf.Operation, tf.Operation], list[Dependence]] = {}
@@ -95,65 +98,65 @@ class _Follower:
     def follow(self, outputs: Sequence[Pair]) -> list[Dependence]:
         pending = [(first.op, second.op) for first, second in outputs]
         while pending:  # a deep model would overflow Python's stack
-            op, twin = pending[-1]
-            operands = _pairs(op.inputs, twin.inputs) if _is_same(op, twin) else []
+            op, peer = pending[-1]
+            operands = _pairs(op.inputs, peer.inputs) if _is_same(op, peer) else []
             missing = [(a.op, b.op) for a, b in operands if (a.op, b.op) not in self._results]
-            if (op, twin) in self._results:
+            if (op, peer) in self._results:
                 pending.pop()
             elif missing:
                 pending += missing
             else:
-                self._results[op, twin] = self._apply(op, twin, list(map(self._value, operands)))
+                self._results[op, peer] = self._apply(op, peer, list(map(self._value, operands)))
         return list(map(self._value, outputs))
 
     def _value(self, pair: Pair) -> Dependence:
         if pair[0].value_index != pair[1].value_index:
-            return coupled("its code depends on their number")
+            return coupled("its code depends on the batch size")
         return self._results[pair[0].op, pair[1].op][int(pair[0].value_index)]
 
     def _apply(
-        self, op: tf.Operation, twin: tf.Operation, inputs: list[Dependence]
+        self, op: tf.Operation, peer: tf.Operation, inputs: list[Dependence]
     ) -> list[Dependence]:
         def for_all(value: Dependence) -> list[Dependence]:
             return [value] * len(op.outputs)
 
-        if _literal(op) is not None and _literal(twin) is not None:
-            return [self._constant((op.outputs[0], twin.outputs[0]))]
-        if not _is_same(op, twin):
-            return for_all(coupled("its code depends on their number"))
-        outputs = _pairs(op.outputs, twin.outputs)
+        if _literal(op) is not None and _literal(peer) is not None:
+            return [self._constant((op.outputs[0], peer.outputs[0]))]
+        if not _is_same(op, peer):
+            return for_all(coupled("its code depends on the batch size"))
+        outputs = _pairs(op.outputs, peer.outputs)
         if op.type == "Placeholder":
             return [self._known.get(op.outputs[0].ref()) or self._uniform(outputs[0], FIXED)]
         if op.type in _SHAPES:
-            operands = _pairs(op.inputs, twin.inputs)
+            operands = _pairs(op.inputs, peer.inputs)
             return [self._shape(*each) for each in zip(operands, outputs, inputs, strict=True)]
         if op.type in _CALLS | _BRANCHES | _LOOPS:
-            results = self._nested(op, twin, inputs)
+            results = self._nested(op, peer, inputs)
         elif op.type in ("Identity", "IdentityN"):
             results = inputs
-        elif spoiled := next((value for value in inputs if value.kind == "coupled"), None):
-            return for_all(spoiled)
+        elif mixed := next((value for value in inputs if value.kind == "coupled"), None):
+            return for_all(mixed)
         elif op.type.startswith("TensorList"):
             results = for_all(_on_list(op, inputs))
         elif op.type in DRAWS:
             results = [self._draw(op, outputs[0], inputs)]
         else:
-            results = self._compute(op, twin, inputs)
-        if tf_api.has_custom_gradient(op) and (reason := self._backward(op, twin, inputs)):
+            results = self._compute(op, peer, inputs)
+        if tf_api.has_custom_gradient(op) and (reason := self._backward(op, peer, inputs)):
             return for_all(coupled(f"it has a custom gradient that {reason}"))
         return results
 
     def _compute(
-        self, op: tf.Operation, twin: tf.Operation, inputs: list[Dependence]
+        self, op: tf.Operation, peer: tf.Operation, inputs: list[Dependence]
     ) -> list[Dependence]:
-        outputs, kinds = _pairs(op.outputs, twin.outputs), {value.kind for value in inputs}
+        outputs, kinds = _pairs(op.outputs, peer.outputs), {value.kind for value in inputs}
         if "tally" in kinds:
             return [_tallied(op, inputs)] * len(outputs)
         if all(value in (FIXED, SEED) for value in inputs):
             if any(word in op.type for word in ("Random", "Multinomial", "Truncated")):
                 is_key = op.type.startswith("StatelessRandomGet")
                 if not is_key:
-                    return [coupled(f"one random draw ({op.type}) serves all")] * len(outputs)
+                    return [coupled(f"one random draw ({op.type}) serves all rows")] * len(outputs)
             return [SEED if SEED in inputs else FIXED] * len(outputs)
         if op.type in _ON_SIZES and kinds <= {"fixed", "sizes"}:
             found = [self._evaluated(pair) for pair in outputs]
@@ -162,14 +165,14 @@ class _Follower:
             if "sizes" in kinds:
                 return [_SIZES] * len(outputs)
         if any(tensor.dtype == tf.variant for tensor in op.inputs):
-            return [coupled(f"{op.type} is not known to keep them apart")] * len(outputs)
+            return [coupled(f"{op.type} is not known to keep rows apart")] * len(outputs)
         if op.type == "Reshape":
             return [self._reshaped(op, outputs[0], inputs[0])]
         axes = axes_of(op)
         if axes is None:
-            return [coupled(f"{op.type} is not known to keep them apart")] * len(outputs)
-        if axes != axes_of(twin):
-            return [coupled(f"{op.type} treats them according to their number")] * len(outputs)
+            return [coupled(f"{op.type} is not known to keep rows apart")] * len(outputs)
+        if axes != axes_of(peer):
+            return [coupled(f"{op.type} depends on the batch size")] * len(outputs)
         return [self._labelled(op, axes, inputs, *each) for each in enumerate(outputs)]
 
     def _labelled(
@@ -180,7 +183,7 @@ class _Follower:
             if operand == "size" and value.kind in ("fixed", "sizes") and not value.is_gradient:
                 data[position] = FIXED
             elif value.kind in ("sizes", "seed") or (isinstance(operand, str) and value != FIXED):
-                return coupled(f"the settings of {op.type} depend on them")
+                return coupled(f"the settings of {op.type} depend on the rows")
             elif value.kind == "each":
                 places.add((operand[value.axis], value.run))
         scaled = _scaled(op, data)
@@ -188,11 +191,11 @@ class _Follower:
             return self._uniform(output, scaled)
         (label, run), labels = next(iter(places)), list(axes.results[index])
         if len(places) > 1 or label is None:
-            return coupled(f"{op.type} moves data between them")
+            return coupled(f"{op.type} moves data between rows")
         if label in labels:
             return self._placed(op, output, scaled, labels.index(label), run)
         if not axes.sums or self._growing(output) != []:
-            return coupled(f"{op.type} combines them")
+            return coupled(f"{op.type} combines rows")
         degree = scaled.degree - (op.type == "Mean")
         return Dependence("total", degree, is_gradient=scaled.is_gradient)
 
@@ -200,7 +203,7 @@ class _Follower:
         self, op: tf.Operation, output: Pair, value: Dependence, axis: int, run: int
     ) -> Dependence:
         if self._growing(output) != [axis] or output[0].shape[axis] % (run * self._lengths[0]):
-            return coupled(f"the shape that {op.type} gives does not keep them on one axis")
+            return coupled(f"the shape that {op.type} gives does not keep the rows on one axis")
         return dataclasses.replace(value, axis=axis, run=run)
 
     def _uniform(self, output: Pair, value: Dependence) -> Dependence:
@@ -211,9 +214,9 @@ class _Follower:
         if output[0].dtype in (tf.resource, tf.variant):
             return value
         if value.kind == "total":
-            return coupled("a sum over all of them goes into each")
+            return coupled("a sum over all rows goes into each row")
         if axes is None or len(axes) > 1:
-            return coupled(f"the shape that {output[0].op.type} gives is not one part for each")
+            return coupled(f"the shape that {output[0].op.type} gives is not one part for each row")
         run = output[0].shape[axes[0]] // self._lengths[0]
         return dataclasses.replace(value, kind="each", axis=axes[0], run=run)
 
@@ -226,15 +229,15 @@ class _Follower:
             run, rest = divmod(stride, math.prod(after[axes[0] + 1 :]) or 1)
             if run and not rest and after[axes[0]] % (run * self._lengths[0]) == 0:
                 return dataclasses.replace(value, axis=axes[0], run=run)
-        return coupled("Reshape moves data between them")
+        return coupled("Reshape moves data between rows")
 
     def _draw(self, op: tf.Operation, output: Pair, inputs: list[Dependence]) -> Dependence:
         if op.type in _SEEDED_DRAWS and SEED not in inputs:
             return coupled("it draws from a constant seed, which would repeat in every part")
         if any(value not in (FIXED, SEED) for value in inputs[1:]):
-            return coupled(f"the settings of {op.type} depend on them")
+            return coupled(f"the settings of {op.type} depend on the rows")
         if self._growing(output) == []:
-            return coupled("one random draw serves all")
+            return coupled("one random draw serves all rows")
         return self._uniform(output, FIXED)
 
     def _constant(self, pair: Pair) -> Dependence:
@@ -243,7 +246,7 @@ class _Follower:
             return self._compared(first, second)
         if first.size and second.size and all((a == a.flat[0]).all() for a in (first, second)):
             return self._uniform(pair, self._compared(first.flat[0], second.flat[0]))
-        return coupled("a constant gives each of them a value by its place")
+        return coupled("a constant gives each row a value by its position")
 
     def _shape(self, operand: Pair, output: Pair, value: Dependence) -> Dependence:
         if value == FIXED:
@@ -268,7 +271,7 @@ class _Follower:
             power = math.log(second.item() / first.item(), self._lengths[1] / self._lengths[0])
             if round(power) and abs(power - round(power)) < 1e-4:
                 return Dependence("fixed", round(power))
-        return coupled("a constant changes with their number, or from one call to the next")
+        return coupled("a constant changes with the batch size, or from one call to the next")
 
     def _growing(self, pair: Pair) -> list[int] | None:
         """The axes that grow with the length. None if a shape is unknown or grows otherwise."""
@@ -280,31 +283,31 @@ class _Follower:
         axes = [axis for axis in range(first.rank) if first[axis] != second[axis]]
         return axes if all(first[axis] * long == second[axis] * short for axis in axes) else None
 
-    def _backward(self, op: tf.Operation, twin: tf.Operation, inputs: list[Dependence]) -> str:
+    def _backward(self, op: tf.Operation, peer: tf.Operation, inputs: list[Dependence]) -> str:
         """What is wrong with the custom gradient of `op`, if anything."""
         if op.type != "IdentityN":
             return "replaces TensorFlow's own"
         if any(value.kind == "coupled" for value in inputs):
             return next(value.reason for value in inputs if value.kind == "coupled")
-        (incoming, found), (_, twins) = map(tf_api.trace_custom_gradient, (op, twin))
+        (incoming, found), (_, peer_found) = map(tf_api.trace_custom_gradient, (op, peer))
         expected = [_gradient_of(value) for value in inputs]
         pairs = zip(incoming, expected, strict=True)
         self._known |= {tensor.ref(): value for tensor, value in pairs if tensor is not None}
-        self._results[op, twin] = inputs  # the gradient may read the results
-        for ours, theirs, wanted in zip(found, twins, expected, strict=True):
+        self._results[op, peer] = inputs  # the gradient may read the results
+        for ours, theirs, wanted in zip(found, peer_found, expected, strict=True):
             if ours is None or theirs is None or _is_zero(ours):
                 continue
             (value,) = self.follow([(ours, theirs)])
             if value != wanted:
-                return f"may mix them: {value.reason or 'it is not linear in what it receives'}"
+                return f"may mix rows: {value.reason or 'it is not linear in what it receives'}"
         return ""
 
     def _nested(
-        self, op: tf.Operation, twin: tf.Operation, inputs: list[Dependence]
+        self, op: tf.Operation, peer: tf.Operation, inputs: list[Dependence]
     ) -> list[Dependence]:
         def follow(attribute: str, given: list[Dependence]) -> list[Dependence]:
             first, second = (
-                tf_api.traced_graph(each, each.get_attr(attribute).name) for each in (op, twin)
+                tf_api.traced_graph(each, each.get_attr(attribute).name) for each in (op, peer)
             )
             known = {t.ref(): value for t, value in zip(first.inputs, given, strict=False)}
             return dependences(_pairs(first.outputs, second.outputs), self._lengths, known)
@@ -313,13 +316,13 @@ class _Follower:
             return follow("f", inputs)
         if op.type in _BRANCHES:
             if inputs[0] != FIXED:
-                return [coupled("it chooses one branch for all of them")] * len(op.outputs)
+                return [coupled("it chooses one branch for all rows")] * len(op.outputs)
             branches = (follow(name, inputs[1:]) for name in ("then_branch", "else_branch"))
             return list(map(_joined, *branches))
         while (carried := list(map(_joined, inputs, follow("body", inputs)))) != inputs:
             inputs = carried
         if follow("cond", inputs) != [FIXED]:
-            return [coupled("it loops over them, or until all are done")] * len(op.outputs)
+            return [coupled("it loops over the rows, or until all are done")] * len(op.outputs)
         return inputs
 
 
@@ -327,7 +330,7 @@ def _pairs(first: Sequence[tf.Tensor], second: Sequence[tf.Tensor]) -> list[Pair
     return list(zip(first, second, strict=True))
 
 
-def _is_same(op: tf.Operation, twin: tf.Operation) -> bool:
+def _is_same(op: tf.Operation, peer: tf.Operation) -> bool:
     def outline(each: tf.Operation) -> Any:
         settings = {
             name: value
@@ -337,7 +340,7 @@ def _is_same(op: tf.Operation, twin: tf.Operation) -> bool:
         }
         return each.type, len(each.inputs), len(each.outputs), settings
 
-    return op.type == twin.type != "Const" and bool(outline(op) == outline(twin))
+    return op.type == peer.type != "Const" and bool(outline(op) == outline(peer))
 
 
 def _literal(op: tf.Operation) -> Any:
@@ -371,7 +374,7 @@ def _scaled(op: tf.Operation, inputs: list[Dependence]) -> Dependence:
     """The result's kind and factor. Totals, factors and gradients only pass where it is linear."""
     kinds = {value.kind for value in inputs}
     if {"each", "total"} <= kinds:
-        return coupled("a sum over all of them goes into each")
+        return coupled("a sum over all rows goes into each row")
     kind: Any = next((kind for kind in ("each", "total") if kind in kinds), "fixed")
     rest, degree, totals, gradients = dict(enumerate(inputs)), 0, 0, 0
     if op.type in QUOTIENTS and inputs[1].kind != "total" and not inputs[1].is_gradient:
@@ -382,13 +385,13 @@ def _scaled(op: tf.Operation, inputs: list[Dependence]) -> Dependence:
         if any(term.kind == "total" for term in terms):
             terms, totals = list(map(_as_total, terms)), totals + 1
         if len({(term.degree, term.is_gradient) for term in terms}) > 1:
-            return coupled(f"{op.type} joins terms that scale differently with their number")
+            return coupled(f"{op.type} joins terms that scale differently with the batch size")
         degree += terms[0].degree if terms else 0
         gradients += terms[0].is_gradient if terms else 0
     if gradients > 1 or any(value.is_gradient for value in rest.values()):
         return coupled(f"{op.type} is not linear in the gradient")
     if totals > 1 or any(value.degree or value.kind == "total" for value in rest.values()):
-        return coupled(f"{op.type} needs their number, or a sum over all of them, at once")
+        return coupled(f"{op.type} needs the batch size, or a sum over all rows, at once")
     return Dependence(kind, degree, is_gradient=bool(gradients))
 
 
@@ -403,7 +406,7 @@ def _tallied(op: tf.Operation, inputs: list[Dependence]) -> Dependence:
         ]
         if inputs.count(TALLY) == 1 and all(value.adds_up_as == "sum" for value in added):
             return TALLY
-    return coupled("that is not a plain sum over them")
+    return coupled("the update is not a plain sum over the rows")
 
 
 def _joined(first: Dependence, second: Dependence) -> Dependence:
@@ -412,7 +415,7 @@ def _joined(first: Dependence, second: Dependence) -> Dependence:
         return first
     if second.kind == "coupled" or first == _EMPTY:
         return second
-    return coupled("a loop or a branch changes how a tensor holds them")
+    return coupled("a loop or a branch changes how a tensor holds the rows")
 
 
 def _on_list(op: tf.Operation, inputs: list[Dependence]) -> Dependence:
@@ -422,7 +425,7 @@ def _on_list(op: tf.Operation, inputs: list[Dependence]) -> Dependence:
         if value.kind != "each":
             return FIXED if value == _EMPTY else value
         if value.axis + by < 0:
-            return coupled("it loops over them")
+            return coupled("it loops over the rows")
         return dataclasses.replace(value, axis=value.axis + by)
 
     if op.type == "TensorListReserve" and inputs[1] == FIXED:
@@ -437,4 +440,4 @@ def _on_list(op: tf.Operation, inputs: list[Dependence]) -> Dependence:
         return _joined(inputs[0], inputs[2])
     if op.type == "TensorListLength":
         return FIXED
-    return coupled(f"it loops over them ({op.type})")
+    return coupled(f"it loops over the rows ({op.type})")

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -41,14 +41,14 @@ def _modes_seen() -> tuple[bool, bool]:
 
 @dataclass(frozen=True)
 class ValueRef:
-    """Stands for a tensor among a call's arguments."""
+    """A tensor among a call's arguments, by its value id."""
 
     index: int
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """One call of a layer or a Keras operation. Tensors are numbered across the graph."""
+    """One call of a layer or a Keras operation. `inputs` and `outputs` are value ids."""
 
     name: str
     operation: Any
@@ -56,7 +56,7 @@ class Node:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     fixed_training: bool | None  # set where the graph, and not the caller, decides the mode
-    is_told_mode: bool = True
+    takes_training: bool = True
     # Keras 3.13 adds it to a Sequential to make a mask, under a new name at each loading.
     is_implied: bool = False
 
@@ -68,19 +68,21 @@ class Node:
         return [*self.operation.variables, *self.operation.metrics_variables]
 
     def is_training(self, training: bool | None) -> bool | None:
-        if not self.is_told_mode:
+        if not self.takes_training:
             return None
         if self.fixed_training is None or (training is not None and not _modes_seen()[0]):
             return training
         return self.fixed_training
 
     def bind(self, values: Mapping[int, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The call's arguments and keywords, with tensors from `values`."""
         args, kwargs = keras.tree.map_structure(
             lambda item: values[item.index] if isinstance(item, ValueRef) else item, self.arguments
         )
         return args, kwargs
 
     def run(self, values: MutableMapping[int, Any], training: bool | None) -> None:
+        """Make the call on tensors from `values`, and add its results to them."""
         args, kwargs = self.bind(values)
         mode = self.is_training(training)
         if isinstance(self.operation, keras.Layer) and mode is not None:
@@ -94,6 +96,7 @@ class Node:
 class Graph:
     """The calls of a Functional or Sequential model, in the order in which Keras makes them.
 
+    Each tensor has a value id: its index in `tensors`. `inputs` and `outputs` are the model's.
     With the `planned` names of its nodes, nested models are opened as they were for that plan.
     """
 
@@ -121,18 +124,17 @@ class Graph:
     def pack_outputs(self, outputs: Sequence[Any]) -> Any:
         return pack_outputs(self._opened[0][1], outputs)
 
+    def tensors_of(self, value_ids: Iterable[int]) -> list[keras.KerasTensor]:
+        return [self.tensors[value_id] for value_id in value_ids]
+
     def boundary(self, start: int, stop: int) -> tuple[list[int], list[int]]:
-        """The tensors that `nodes[start:stop]` take from before, and those that they hand on."""
+        """The live-in and the live-out values of `nodes[start:stop]`."""
         nodes = self.nodes[start:stop]
         made = dict.fromkeys(value_id for node in nodes for value_id in node.outputs)
-        taken = dict.fromkeys(
-            value_id for node in nodes for value_id in node.inputs if value_id not in made
-        )
-        needed = {
-            *self.outputs,
-            *(value_id for node in self.nodes[stop:] for value_id in node.inputs),
-        }
-        return list(taken), [value_id for value_id in made if value_id in needed]
+        read = dict.fromkeys(value_id for node in nodes for value_id in node.inputs)
+        needed = set(self.outputs).union(*(node.inputs for node in self.nodes[stop:]))
+        live_in = [value_id for value_id in read if value_id not in made]
+        return live_in, [value_id for value_id in made if value_id in needed]
 
     def _number(self, tensor: keras.KerasTensor) -> int:
         self.tensors.append(tensor)
@@ -145,11 +147,9 @@ class Graph:
         listed = set(map(id, model.layers))
         if isinstance(model, keras.Sequential):
             self.sequentials.add(prefix)
-        value_ids = {
-            id(tensor): value_id for tensor, value_id in zip(model.inputs, inputs, strict=True)
-        }
+        value_ids = dict(zip(map(id, model.inputs), inputs, strict=True))
 
-        def to_slot(item: Any) -> Any:
+        def to_ref(item: Any) -> Any:
             return ValueRef(value_ids[id(item)]) if isinstance(item, keras.KerasTensor) else item
 
         for operation, args, kwargs, results in keras_api.layer_calls(model):
@@ -157,17 +157,13 @@ class Graph:
             if fixed is not None and _modes_seen()[1]:
                 self._lasting_mode = fixed
             fixed = next((m for m in (fixed, self._lasting_mode, training) if m is not None), None)
-            arguments = keras.tree.map_structure(to_slot, (args, kwargs))
-            used = tuple(a.index for a in keras.tree.flatten(arguments) if isinstance(a, ValueRef))
+            arguments = keras.tree.map_structure(to_ref, (args, kwargs))
+            used, given = _value_ids(arguments), _value_ids(arguments[0])
             name = prefix + operation.name
             self._calls[name] += 1
             if self._calls[name] > 1:
                 name += f"#{self._calls[name]}"
-            given = tuple(
-                a.index for a in keras.tree.flatten(arguments[0]) if isinstance(a, ValueRef)
-            )
-            can_open = self._can_open(operation, arguments, given)
-            can_open = can_open and name not in self._planned
+            can_open = self._can_open(operation, arguments, given) and name not in self._planned
             if can_open and given != used and not self._planned:  # it is passed a mask
                 can_open = masks.is_redundant(model, operation, args, kwargs["mask"])
             if can_open:
@@ -198,11 +194,8 @@ class Graph:
         graph: Any = keras_api.functional(operation)
         if isinstance(args[0], dict) != isinstance(graph.input, dict):
             return False
-        return len(used) == len(operation.inputs) and all(
-            self.tensors[value_id].dtype == inner.dtype
-            and self.tensors[value_id].ndim == inner.ndim
-            for value_id, inner in zip(used, operation.inputs, strict=False)
-        )
+        ours = [(tensor.dtype, tensor.ndim) for tensor in self.tensors_of(used)]
+        return ours == [(tensor.dtype, tensor.ndim) for tensor in operation.inputs]
 
 
 class CallGraph(Graph):
@@ -222,19 +215,16 @@ class CallGraph(Graph):
             return ValueRef(self._number(keras.KerasTensor(tuple(spec.shape), spec.dtype.name)))
 
         def call(x: Any) -> list[Any]:
-            outputs = model(x, training=self._training) if is_told else model(x)
+            outputs = model(x, training=self._training) if has_mode else model(x)
             self._results = keras.tree.map_structure(_spec, outputs)
             return []
 
-        is_told = keras_api.takes_training(model)
+        has_mode = keras_api.takes_training(model)
         Trace(call, self._x)
         given, made = (keras.tree.map_structure(number, s) for s in (self._x, self._results))
-        self.inputs, self.outputs = (
-            tuple(value_id.index for value_id in keras.tree.flatten(value_ids) if value_id)
-            for value_ids in (given, made)
-        )
+        self.inputs, self.outputs = _value_ids(given), _value_ids(made)
         arguments: Any = ((given,), {})
-        self.nodes = [Node(model.name, model, arguments, self.inputs, self.outputs, None, is_told)]
+        self.nodes = [Node(model.name, model, arguments, self.inputs, self.outputs, None, has_mode)]
 
     def flatten_inputs(self, x: Any) -> list[Any]:
         return [tf.convert_to_tensor(leaf) for leaf in keras.tree.flatten(x) if leaf is not None]
@@ -242,6 +232,10 @@ class CallGraph(Graph):
     def pack_outputs(self, outputs: Sequence[Any]) -> Any:
         results = iter(outputs)
         return keras.tree.map_structure(lambda spec: spec and next(results), self._results)
+
+
+def _value_ids(structure: Any) -> tuple[int, ...]:
+    return tuple(item.index for item in keras.tree.flatten(structure) if isinstance(item, ValueRef))
 
 
 def _spec(tensor: Any) -> tf.TensorSpec | None:

@@ -1,4 +1,4 @@
-"""Which nodes are spatially local, and how far each reaches. Channels come last."""
+"""Which nodes are spatially local, and the receptive field of each. Channels come last."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,31 +6,23 @@ from typing import Any, Literal
 
 import keras
 import tensorflow as tf
-from keras import layers
 
 from shrink.runtime.analysis.graph import Graph, Node
-from shrink.runtime.analysis.stock import CONVOLUTIONS, classes, has_stock_activations
+from shrink.runtime.analysis.layer_kinds import TILES, kind_of
+from shrink.runtime.analysis.stock import has_stock_activations
 from shrink.runtime.analysis.tracing import Trace, UntraceableError
 from shrink.runtime.analysis.traits import traits_of
-from shrink.runtime.layers import Int8Conv, Int8ConvTranspose, Int8Dense
 from shrink.runtime.tiling.windows import Link, ReceptiveField
 
-_POINTWISE = [layers.Activation, layers.ReLU, layers.LeakyReLU, layers.ELU, layers.Identity]
-_POINTWISE += [layers.Dense, layers.Add, layers.Subtract, layers.Multiply, layers.Average]
-_OVER_CHANNELS = (layers.BatchNormalization, layers.LayerNormalization, layers.Concatenate)
 _PLUMBING = ("Placeholder", "Identity", "Const")
-# Only the name of a convolution's class matters here, and not its rank.
-_STANDS_FOR: dict[type, type] = {
-    Int8Dense: layers.Dense,
-    Int8Conv: layers.Conv2D,
-    Int8ConvTranspose: layers.Conv2DTranspose,
-}
 
 
 @dataclass(frozen=True)
 class Local:
+    """How a node runs in tiles."""
+
     reaches: tuple[ReceptiveField, ...]  # one for each spatial axis
-    # A global pooling ends a stretch. Dropout must draw the same mask wherever windows overlap.
+    # A global pooling ends a tiled block. Dropout must draw the same mask wherever tiles overlap.
     role: Literal["plain", "dropout", "global-average", "global-max"] = "plain"
 
 
@@ -40,10 +32,8 @@ def is_spatial(tensor: Any) -> bool:
 
 
 def locality(node: Node, graph: Graph) -> Local | None:
-    """How `node` may run in windows, or None if it may not."""
-    inputs = [
-        graph.tensors[value_id] for value_id in node.inputs if is_spatial(graph.tensors[value_id])
-    ]
+    """How `node` may run in tiles, or None if it may not."""
+    inputs = list(filter(is_spatial, graph.tensors_of(node.inputs)))
     if len({tuple(tensor.shape[1:-1]) for tensor in inputs}) != 1 or len(node.outputs) != 1:
         return None
     layer, rank = node.operation, len(inputs[0].shape) - 2
@@ -51,9 +41,8 @@ def locality(node: Node, graph: Graph) -> Local | None:
         return None
     if getattr(layer, "activity_regularizer", None) is not None:
         return None
-    kind = _STANDS_FOR.get(type(layer), type(layer))
     if has_stock_activations(layer) and "call" not in vars(layer):
-        found = _stock_locality(kind, layer, rank)
+        found = _stock_locality(layer, rank)
         if found is not None:
             spatial = is_spatial(graph.tensors[node.outputs[0]])
             return found if spatial or found.role.startswith("global") else None
@@ -65,7 +54,7 @@ def locality(node: Node, graph: Graph) -> Local | None:
 def links_along(
     axis: int, nodes: Sequence[Node], locals_: Sequence[Local], graph: Graph
 ) -> list[Link]:
-    """The stretch on one spatial axis, counted from 0. A global pooling's output is its input."""
+    """The nodes on one spatial axis, counted from 0. A global pooling's output is its input."""
     return [
         Link(
             tuple(value_id for value_id in node.inputs if is_spatial(graph.tensors[value_id])),
@@ -76,47 +65,36 @@ def links_along(
     ]
 
 
-def _stock_locality(kind: type, layer: Any, rank: int) -> Local | None:
-    name, pointwise = kind.__name__, (ReceptiveField(),) * rank
-    if kind in _POINTWISE:
+def _stock_locality(layer: Any, rank: int) -> Local | None:
+    kind, pointwise = kind_of(layer, TILES), (ReceptiveField(),) * rank
+    if kind in ("activation", "dense", "merge"):
         return Local(pointwise)
-    if kind in _OVER_CHANNELS:
-        axes = layer.axis if isinstance(layer.axis, list | tuple) else [layer.axis]
-        return Local(pointwise) if list(axes) in ([-1], [rank + 1]) else None
-    if kind in classes("Dropout SpatialDropout#") and len(layer.noise_shape or ()) in (0, rank + 2):
+    if kind in ("along-axes", "concatenate"):
+        return Local(pointwise) if keras.tree.flatten(layer.axis) in ([-1], [rank + 1]) else None
+    if kind in ("dropout", "spatial-dropout") and len(layer.noise_shape or ()) in (0, rank + 2):
         return Local(pointwise, "dropout")
-    if kind in classes("GlobalAveragePooling# GlobalMaxPooling#"):
-        return Local(pointwise, "global-max" if "Max" in name else "global-average")
-    reaches = None
-    if kind in CONVOLUTIONS:
-        dilated = zip(layer.kernel_size, layer.dilation_rate, strict=True)
-        spans = [(size - 1) * rate + 1 for size, rate in dilated]
-        if "Transpose" not in name:
-            reaches = _each(_sliding, spans, layer.strides, layer.padding)
-        elif layer.output_padding is None:
-            reaches = _each(_transposed, spans, layer.strides, layer.padding)
-    elif kind in classes("MaxPooling# AveragePooling#"):
-        reaches = _each(_sliding, layer.pool_size, layer.strides, layer.padding)
-    elif kind in classes("UpSampling#"):
+    if kind == "global":
+        return Local(pointwise, "global-max" if "Max" in type(layer).__name__ else "global-average")
+    fields = []
+    if kind == "convolution" or (kind == "transposed" and layer.output_padding is None):
+        field = _sliding if kind == "convolution" else _transposed
+        axes = zip(layer.kernel_size, layer.dilation_rate, layer.strides, strict=True)
+        fields = [field((n - 1) * rate + 1, stride, layer.padding) for n, rate, stride in axes]
+    elif kind == "pooling":
+        windows = zip(layer.pool_size, layer.strides, strict=True)
+        fields = [_sliding(span, stride, layer.padding) for span, stride in windows]
+    elif kind == "upsampling":
         blur = {"nearest": 0, "bilinear": 1}.get(getattr(layer, "interpolation", "nearest"))
         sizes = [layer.size] if rank == 1 else layer.size
         if blur is not None:
-            reaches = [
-                ReceptiveField(up=size, lead=blur * size, trail=blur * size) for size in sizes
-            ]
-    elif kind in classes("ZeroPadding# Cropping#"):
-        sign, edges = (1, layer.padding) if "Zero" in name else (-1, layer.cropping)
-        reaches = [
+            fields = [ReceptiveField(up=n, lead=blur * n, trail=blur * n) for n in sizes]
+    elif kind in ("padding", "cropping"):
+        sign, edges = (1, layer.padding) if kind == "padding" else (-1, layer.cropping)
+        fields = [
             ReceptiveField(grow=sign * (lead + trail), lead=sign * lead, trail=sign * trail)
             for lead, trail in ([edges] if rank == 1 else edges)
         ]
-    return Local(tuple(reaches)) if reaches else None
-
-
-def _each(
-    reach: Any, spans: Sequence[int], strides: Sequence[int], padding: str
-) -> list[ReceptiveField]:
-    return [reach(span, stride, padding) for span, stride in zip(spans, strides, strict=True)]
+    return Local(tuple(fields)) if fields else None
 
 
 def _sliding(span: int, stride: int, padding: str) -> ReceptiveField:
@@ -149,7 +127,7 @@ def _is_pointwise(node: Node, graph: Graph, source: Any) -> bool:
 
 def _pixel_shuffle(node: Node, graph: Graph) -> Local | None:
     """Recognised by its one operation, however a model spells it."""
-    tensors = [graph.tensors[value_id] for value_id in (*node.inputs, *node.outputs)]
+    tensors = graph.tensors_of((*node.inputs, *node.outputs))
     if [len(tensor.shape) for tensor in tensors] != [4, 4] or node.variables:
         return None
 
@@ -170,7 +148,5 @@ def _pixel_shuffle(node: Node, graph: Graph) -> Local | None:
     if steps[0].get_attr("data_format") != b"NHWC":
         return None
     size = steps[0].get_attr("block_size")
-    return Local(
-        (ReceptiveField(up=size) if steps[0].type == "DepthToSpace" else ReceptiveField(down=size),)
-        * 2
-    )
+    grows = steps[0].type == "DepthToSpace"
+    return Local((ReceptiveField(up=size) if grows else ReceptiveField(down=size),) * 2)

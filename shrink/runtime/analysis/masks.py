@@ -1,4 +1,4 @@
-"""Keras 3.13 writes masks into a model's graph: their making, and their passing to each layer."""
+"""Keras 3.13 passes masks explicitly in a model's graph. Tells where that changes nothing."""
 
 from typing import Any
 
@@ -13,12 +13,12 @@ _SOURCES = (layers.Embedding, layers.Masking, Int8Embedding)  # these ignore the
 
 
 def is_redundant(model: keras.Model, nested: Any, args: Any, masks: Any) -> bool:
-    """Whether the `masks` that `model` passes to `nested` are those that its `args` bear anyway."""
+    """Whether the `masks` that `model` passes to `nested` are those that its `args` carry."""
     calls = list(keras_api.layer_calls(model))
     makers = {id(result): call for call in calls for result in call[3]}
     position = next(i for i, call in enumerate(calls) if call[0] is nested and call[1] is args)
 
-    def bears_its_mask(tensor: Any) -> bool:
+    def carries_its_mask(tensor: Any) -> bool:
         """Whether its mask in a real call is sure to be the one that it has in the graph."""
         for call in calls[:position]:
             strips = isinstance(call[0], keras.Layer) and not _leaves_masks(call[0])
@@ -29,12 +29,12 @@ def is_redundant(model: keras.Model, nested: Any, args: Any, masks: Any) -> bool
         layer = maker[0]
         if type(layer) in _SOURCES:
             return is_plain(layer)
-        hands_on = _leaves_masks(layer) and layer.supports_masking
-        return hands_on and all(map(bears_its_mask, _tensors(maker[1])))
+        propagates = _leaves_masks(layer) and layer.supports_masking
+        return propagates and all(map(carries_its_mask, _tensors(maker[1])))
 
     given, masks = keras.tree.flatten(args), keras.tree.flatten(masks)
     return len(given) == len(masks) and all(
-        mask is None or (_is_same(mask, keras_api.mask_of(tensor)) and bears_its_mask(tensor))
+        mask is None or (_is_same(mask, keras_api.mask_of(tensor)) and carries_its_mask(tensor))
         for tensor, mask in zip(given, masks, strict=True)
     )
 

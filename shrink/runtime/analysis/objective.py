@@ -1,4 +1,4 @@
-"""Whether a model's loss and metrics can be computed a few rows at a time."""
+"""Whether a model's loss and metrics can be accumulated over micro-batches."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -37,12 +37,14 @@ _COUNTS |= {"TruePositives", "TrueNegatives", "FalsePositives", "FalseNegatives"
 
 @dataclass(frozen=True)
 class Objective:
+    """What `analyze_loss` proved about a loss and its metrics. An empty reason means none."""
+
     # How the micro-batches' losses add up. "masked" is a mean over the positions a mask keeps.
     weighting: Weighting = "mean"
     metrics_add_up: bool = True
     # A lone cross-entropy and metrics that do not care whether a position is a row or a time step.
     positionwise: bool = False
-    variables: tuple[keras.Variable, ...] = ()  # that the layers and the loss use, whoever's
+    variables: tuple[keras.Variable, ...] = ()  # that the layers and the loss use
     written: tuple[keras.Variable, ...] = ()  # those of them that are assigned to
     # The weights whose gradients are IndexedSlices, by id, and whether all rows share the slices.
     # Keras's optimizers square each slice on its own, so they must be those of the whole batch.
@@ -63,7 +65,7 @@ def analyze_loss(
     rows: int | None = None,
     scored: bool = True,
 ) -> Objective:
-    """Trace the model aside on `(inputs, targets, weights)`. This also builds its metrics.
+    """Trace the model on `(inputs, targets, weights)`. This also builds its metrics.
 
     `effects` are those of its nodes, and `rows` the real batch size.
     """
@@ -82,18 +84,16 @@ def analyze_loss(
             tape.watch(trainable)
             for node in graph.nodes:
                 node.run(values, training)
-            outputs, penalties = (
-                [values[value_id] for value_id in graph.outputs],
-                list(scope.losses),
-            )
+            outputs = [values[value_id] for value_id in graph.outputs]
+            auxiliary_losses = list(scope.losses)
             scope.used.clear()
             results = [] if loss is None else [loss(targets, graph.pack_outputs(outputs), weights)]
         looked_up = gathered | scope.used if training else ()
         sources = {key: value for key, value in trainable.items() if key in looked_up}
-        gradients = tape.gradient([*results, *penalties], sources) if sources else {}
+        gradients = tape.gradient([*results, *auxiliary_losses], sources) if sources else {}
         found.update(
             outputs=Bundle(outputs),
-            penalized=bool(penalties),
+            has_auxiliary=bool(auxiliary_losses),
             slices={k: g.values.shape[0] for k, g in gradients.items() if hasattr(g, "indices")},
         )
         by_custom_code.update(scope.used)
@@ -111,7 +111,7 @@ def analyze_loss(
         variables, written = tuple(whole.variables), tuple(whole.written)
         if not scored:
             return Objective(variables=variables, written=written, scored=False)
-        weighting, why_coupled = _weighting(model, given, found["penalized"])
+        weighting, why_coupled = _weighting(model, given, found["has_auxiliary"])
         why_metrics = "" if metrics is None else _why_not_additive(metrics, given)
     except UntraceableError as error:
         return Objective(obstacle=f"its loss or metrics cannot be traced on their own ({error})")
@@ -164,7 +164,7 @@ class _Given:
 
 
 def _bypassed(model: keras.Model, graph: Graph) -> str:
-    """What Keras's step would heed, and a step that runs the graph's nodes would not."""
+    """What of the model a step would skip if it only ran the graph's nodes."""
     if type(model).losses is not keras.Model.losses:
         return "it has a `losses` property of its own"
     if graph.nodes and graph.nodes[0].operation is model:
@@ -179,11 +179,11 @@ def _obstacle(graph: Graph, whole: Trace, loss: Any, given: _Given) -> str:
     if reached := [own[id(raw)] for raw in whole.raw_variables if id(raw) in own]:
         return f"it uses '{reached[0]}' without going through Keras"
     parts = [layer for node in graph.nodes for layer in keras_api.all_layers(node.operation)]
-    if not all(any(keras_api.added_penalty(p, each) for p in parts) for each in whole.penalties):
+    if not whole.losses_come_from(parts):
         return "a layer outside its graph adds a loss"
     if any(result.shape.rank != 0 for result in whole.results):
         return "its loss is not reduced to one number"
-    if loss is not None and given.trace(lambda *given: [loss(*given)]).penalties:
+    if loss is not None and given.trace(lambda *given: [loss(*given)]).auxiliary_losses:
         return "its loss calls a layer that adds a loss"
     return ""
 
@@ -205,7 +205,7 @@ def _shared_slices(
     return shared, ""
 
 
-def _weighting(model: keras.Model, given: _Given, penalized: bool) -> tuple[Weighting, str]:
+def _weighting(model: keras.Model, given: _Given, has_auxiliary: bool) -> tuple[Weighting, str]:
     compiled = keras_fit.compiled_loss(model)
     if compiled is None:
         return "mean", ""
@@ -219,7 +219,7 @@ def _weighting(model: keras.Model, given: _Given, penalized: bool) -> tuple[Weig
             return "mean", ""
         if whole.adds_up_as == "sum" and is_lone:
             return "sum", ""
-        if is_lone and not penalized and _is_masked_mean(loss, given):
+        if is_lone and not has_auxiliary and _is_masked_mean(loss, given):
             return "masked", ""
     except UntraceableError as error:
         return "coupled", f"the loss cannot be traced at other sizes ({error})"

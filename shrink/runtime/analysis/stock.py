@@ -1,4 +1,4 @@
-"""The stock layers that are known to treat each row alone, so that they need no tracing."""
+"""Tells Keras's own layers and attributes from the user's. Stock layers need no tracing."""
 
 import functools
 from collections.abc import Sequence
@@ -9,26 +9,9 @@ import tensorflow as tf
 from keras import layers
 
 from shrink.internals import keras_api
-from shrink.runtime.layers import Int8Conv, Int8ConvTranspose, Int8Dense, Int8Embedding
+from shrink.runtime.analysis.layer_kinds import ROWS, kind_of, stock_classes
 
-
-def classes(names: str) -> frozenset[type]:
-    """Stock layers by name. A `#` stands for each of 1, 2 and 3 dimensions that Keras has."""
-    spelled = {name.replace("#", f"{rank}D") for name in names.split() for rank in (1, 2, 3)}
-    return frozenset(getattr(layers, name) for name in spelled if hasattr(layers, name))
-
-
-CONVOLUTIONS = classes("Conv# Conv#Transpose DepthwiseConv# SeparableConv#")
-_MERGES = classes("Add Subtract Multiply Average Maximum Minimum Concatenate")
-_PER_ROW = {Int8Conv, Int8ConvTranspose, Int8Dense, Int8Embedding} | CONVOLUTIONS | _MERGES
-_PER_ROW |= classes("""
-    Dense EinsumDense Embedding Activation ReLU LeakyReLU PReLU ELU Softmax Identity Masking
-    MaxPooling# AveragePooling# GlobalMaxPooling# GlobalAveragePooling# UpSampling# ZeroPadding#
-    Cropping# Flatten Reshape Permute LayerNormalization GroupNormalization Dropout SpatialDropout#
-    MultiHeadAttention LSTM LSTMCell GRU GRUCell SimpleRNN SimpleRNNCell ConvLSTM# Bidirectional
-    TimeDistributed
-""")
-_PER_ROW.add(keras_api.ConvLSTMCell)
+CONVOLUTIONS = stock_classes("convolution", "transposed")
 # Each works on one element, or along the last axis.
 _ACTIVATIONS = """
     celu elu exponential gelu glu hard_shrink hard_sigmoid hard_silu hard_tanh leaky_relu linear
@@ -78,7 +61,7 @@ def has_stock_activations(layer: Any) -> bool:
 def is_plain(layer: Any) -> bool:
     """Whether `layer` is of a known class, and runs no code but that class's."""
     return (
-        type(layer) in _PER_ROW
+        kind_of(layer, ROWS) is not None
         and "call" not in vars(layer)
         and has_stock_activations(layer)
         and layer.activity_regularizer is None
@@ -93,7 +76,7 @@ def is_per_row(layer: Any, ranks: Sequence[int]) -> bool:
         return False
     if type(layer) is layers.TimeDistributed:
         return is_per_row(layer.layer, [ranks[0] - 1])
-    if type(layer) in _MERGES and len(set(ranks)) > 1:
+    if kind_of(layer, ROWS) in ("merge", "concatenate") and len(set(ranks)) > 1:
         return False
     if type(layer) is layers.EinsumDense:
         terms = layer.equation.replace("...", ".").replace("->", ",").split(",")

@@ -1,9 +1,10 @@
-"""Traces a function aside, to see what it reads, writes and couples. Nothing is run."""
+"""Traces a function, without running it, to see what it reads, writes and couples."""
 
 import itertools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import isqrt
 from typing import Any
 
 import keras
@@ -15,8 +16,8 @@ from shrink.runtime.analysis import coupling
 from shrink.runtime.analysis.coupling import Dependence
 from shrink.runtime.snapshot import Scope, is_seed
 
-LENGTHS = (11, 13)
-FREE_SIZE = 48  # stands for a free dimension. It survives four poolings.
+LENGTHS = (11, 13)  # a proof compares traces at these two lengths of an axis
+FREE_SIZE = 48  # the size that a free dimension is traced at. It survives four poolings.
 _HARMLESS = {"ReadVariableOp", "ResourceGather", "VariableShape", "Assert", "PrintV2"}
 _HARMLESS |= {"LookupTableFindV2", "LookupTableSizeV2", "CheckNumerics"}
 _HARMLESS |= {"While", "If", "Case", "StatefulPartitionedCall"}  # as stateful as what they hold
@@ -42,7 +43,11 @@ class _PlaceholderScope(Scope):
 
 
 class Trace:
-    """`function(*specs)`, which returns a list of tensors."""
+    """The graph of `function(*specs)`, which returns a list of tensors.
+
+    Keras variables are placeholders in it, so `variables` and `written` list what it reads and
+    assigns. Raises `UntraceableError` if the function fails.
+    """
 
     def __init__(self, function: Callable[..., Sequence[Any]], *specs: Any) -> None:
         def call(*tensors: Any) -> None:
@@ -59,14 +64,14 @@ class Trace:
         except Exception as error:  # the user's code may raise anything
             raise UntraceableError(first_line(error).rstrip(".")) from error
         scope = self._scope
-        self.penalties: list[tf.Tensor] = scope.losses
+        self.auxiliary_losses: list[tf.Tensor] = scope.losses
         self.variables: list[keras.Variable] = list(scope.variables.values())
         self.written = [
             variable
             for key, variable in scope.variables.items()
             if scope.state_mapping[key] is not scope.placeholders[key]
         ]
-        # These were reached without Keras, so no snapshot can stand in for them.
+        # These were reached without Keras, so no snapshot can replace them.
         self.raw_variables: list[tf.Variable] = list(self.graph.variables)
         definition = self.graph.as_graph_def()
         bodies = [definition.node, *(function.node_def for function in definition.library.function)]
@@ -86,6 +91,11 @@ class Trace:
     def takes_gradients(self) -> bool:
         return any("gradient_tape/" in node.name for node in self._nodes)
 
+    def losses_come_from(self, layers: Sequence[keras.Layer]) -> bool:
+        """Whether each auxiliary loss was added by one of `layers`."""
+        losses = self.auxiliary_losses
+        return all(any(keras_api.added_penalty(each, loss) for each in layers) for loss in losses)
+
     def constants(self) -> list[bytes]:
         values = (node.attr["value"] for node in self._nodes if node.op == "Const")
         return sorted(v.SerializeToString() for v in values if v.tensor.dtype != tf.string)
@@ -101,10 +111,10 @@ class Trace:
 
 @dataclass(frozen=True)
 class Proof:
-    """How a function's results and penalties depend on the positions of one axis."""
+    """How a function's results and auxiliary losses depend on the positions of one axis."""
 
     results: list[Dependence]
-    penalties: list[Dependence]
+    auxiliary_losses: list[Dependence]
     # Why its changes of state could not be made a few positions at a time. Empty if they can.
     why_stateful: str
 
@@ -116,24 +126,22 @@ def prove(trace: Callable[[int], Trace], length: int | None = None) -> Proof:
     """
     first = trace(LENGTHS[0])
     proof = _compare(first, trace(LENGTHS[1]), LENGTHS)
-    spoiled = any(value.kind == "coupled" for value in (*proof.results, *proof.penalties))
-    if spoiled or proof.why_stateful or not length or length <= LENGTHS[1]:
+    mixes = any(value.kind == "coupled" for value in (*proof.results, *proof.auxiliary_losses))
+    if mixes or proof.why_stateful or not length or length <= LENGTHS[1]:
         return proof
     # A prime is seldom the size of another axis, which some operations would treat specially.
-    prime = next(
-        n for n in itertools.count(length) if all(n % d for d in range(2, int(n**0.5) + 1))
-    )
+    prime = next(n for n in itertools.count(length) if all(n % d for d in range(2, isqrt(n) + 1)))
     return _compare(first, trace(prime), (LENGTHS[0], prime))
 
 
 def _compare(first: Trace, second: Trace, lengths: tuple[int, int]) -> Proof:
-    counts = [(len(t.results), len(t.penalties), list(t._state())) for t in (first, second)]
+    counts = [(len(t.results), len(t.auxiliary_losses), list(t._state())) for t in (first, second)]
     if counts[0] != counts[1]:
-        differs = coupling.coupled("its code depends on their number")
+        differs = coupling.coupled("its code depends on the batch size")
         return Proof([differs] * len(first.results), [], differs.reason)
-    tensors = ([*t.results, *t.penalties, *t._state().values()] for t in (first, second))
+    tensors = ([*t.results, *t.auxiliary_losses, *t._state().values()] for t in (first, second))
     found = iter(coupling.dependences(list(zip(*tensors, strict=True)), lengths, first._known()))
-    results, penalties = (list(itertools.islice(found, count)) for count in counts[0][:2])
+    results, auxiliary_losses = (list(itertools.islice(found, count)) for count in counts[0][:2])
     reasons = [
         f"it updates '{variable.path}', and {value.reason or 'not by adding to it'}"
         for variable, value in zip(first.written, found, strict=True)
@@ -141,4 +149,4 @@ def _compare(first: Trace, second: Trace, lengths: tuple[int, int]) -> Proof:
     ]
     effects = [kind for kind in first.side_effects if kind not in coupling.DRAWS]
     reasons += [f"it has a side effect ({kind})" for kind in effects]
-    return Proof(results, penalties, next(iter(reasons), ""))
+    return Proof(results, auxiliary_losses, next(iter(reasons), ""))

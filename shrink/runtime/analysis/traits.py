@@ -34,13 +34,15 @@ class Effects:
 
 @dataclass(frozen=True)
 class Traits(Effects):
+    """A node's effects, and whether it can run on a part of one axis at a time."""
+
     # Why the positions of the axis are not independent, or state other than seeds changes.
     why_coupled: str = ""
     # Independent, but for the statistics of a BatchNormalization in it.
     normalizes: bool = False
     # Independent, but for sums that it adds to, as a metric does. Each row must then run once.
     tallies: bool = False
-    penalty: str | None = None  # whether what it passes to `add_loss` is a "sum" or a "mean"
+    penalty: str | None = None  # whether its auxiliary loss is a "sum" or a "mean"
     masked: bool = False  # a BatchNormalization that leaves masked positions out
 
     @property
@@ -59,7 +61,7 @@ def effects_of(node: Node, graph: Graph, training: bool, *, thorough: bool = Fal
     own, parts = tuple(node.variables), keras_api.all_layers(node.operation)
     if reason := _obstacle(node, graph):
         return Effects(own, reason)
-    ranks = [len(graph.tensors[value_id].shape) for value_id in node.inputs]
+    ranks = [len(tensor.shape) for tensor in graph.tensors_of(node.inputs)]
     if _is_batch_norm(node, graph) or is_per_row(node.operation, ranks):
         gathers = any(isinstance(part, layers.Embedding) for part in parts)
         return Effects(own, random=any(map(is_seed, own)), gathers=gathers, is_known=True)
@@ -68,7 +70,7 @@ def effects_of(node: Node, graph: Graph, training: bool, *, thorough: bool = Fal
             trace, again = _trace_as_built(node, graph, training)
             reason = _why_not_replayable(trace, parts)
             if thorough and not reason and trace.constants() != again().constants():
-                reason = "Python gives it other numbers at each call"
+                reason = "its Python code gives other constants at each call"
         except UntraceableError as error:
             return Effects(own, f"it cannot be traced on its own ({error})")
     variables = tuple({id(variable): variable for variable in (*own, *trace.variables)}.values())
@@ -110,35 +112,34 @@ def leaves(value: Any) -> list[Any]:
     """What an attribute holds. `tf.nest` would fail on a dict whose keys have no order."""
     if not isinstance(value, dict | list | tuple):
         return [value]
-    return [
-        x for item in (value.values() if isinstance(value, dict) else value) for x in leaves(item)
-    ]
+    items = value.values() if isinstance(value, dict) else value
+    return [leaf for item in items for leaf in leaves(item)]
 
 
 def _has_sparse_source(graph: Graph) -> bool:
-    """Keras 3.13 calls a product with a number sparse, and so whatever follows from it."""
+    """Keras 3.13 wrongly marks a tensor times a number as sparse, and all that follows from it."""
 
     def sparse(value_ids: Any) -> bool:
-        return any(graph.tensors[value_id].sparse for value_id in value_ids)
+        return any(tensor.sparse for tensor in graph.tensors_of(value_ids))
 
     others = (node for node in graph.nodes if type(node.operation).__name__ != "Multiply")
     return sparse(graph.inputs) or any(sparse(n.outputs) and not sparse(n.inputs) for n in others)
 
 
 def _obstacle(node: Node, graph: Graph) -> str:
-    specs = [graph.tensors[value_id] for value_id in (*node.inputs, *node.outputs)]
+    specs = graph.tensors_of((*node.inputs, *node.outputs))
     is_sparse = any(spec.sparse for spec in specs) and _has_sparse_source(graph)
     if is_sparse or any(getattr(spec, "ragged", False) for spec in specs):
         return "it takes or gives a sparse or ragged tensor"
     parts = keras_api.all_layers(node.operation)
     if any(getattr(part, "synchronized", False) and part.trainable for part in parts):
-        return "its replicas must meet exactly once"
+        return "it synchronizes its statistics across replicas, which must happen exactly once"
     return ""
 
 
 def _without_rows(node: Node, graph: Graph) -> str:
     rows = graph.tensors[graph.inputs[0]].shape[:1]
-    firsts = [graph.tensors[value_id].shape[:1] for value_id in node.inputs]
+    firsts = [tensor.shape[:1] for tensor in graph.tensors_of(node.inputs)]
     has_rows = all(first and first in ((None,), rows) for first in firsts)
     return "" if has_rows else "it takes a tensor whose first axis is not the batch"
 
@@ -162,7 +163,7 @@ def _why_not_replayable(trace: Trace, parts: Sequence[keras.Layer]) -> str:
         return f"it has a side effect ({effects[0]})"
     if trace.takes_gradients:  # a block's first run stops every tape
         return "it has a GradientTape of its own"
-    if not all(any(keras_api.added_penalty(p, loss) for p in parts) for loss in trace.penalties):
+    if not trace.losses_come_from(parts):
         return "it calls a layer that adds a loss, and that it does not hold as an attribute"
     for part in (part for part in parts if not is_stock(part)):
         for name, value in vars(part).items():
@@ -186,14 +187,14 @@ def _proved(
         return traces.setdefault(size, _trace(node, graph, training, shape_of))
 
     proof, first = prove(trace, length), traces[LENGTHS[0]]
-    reasons = [value.reason for value in (*proof.results, *proof.penalties) if value.reason]
+    reasons = [value.reason for value in (*proof.results, *proof.auxiliary_losses) if value.reason]
     for result, value in zip(first.results, proof.results, strict=True):
         is_plain = (value.kind, value.axis, value.degree) == ("each", axis, 0)
         if not is_plain or result.shape[axis] != LENGTHS[0]:
-            reasons.append("its result is not one entry for each, whatever their number")
-    penalties = {value.adds_up_as for value in proof.penalties}
-    if None in penalties or len(penalties) > 1:
-        reasons.append("what it passes to add_loss is neither one sum nor one mean over them")
+            reasons.append("its result is not one entry for each row, at every batch size")
+    reductions = {value.adds_up_as for value in proof.auxiliary_losses}
+    if None in reductions or len(reductions) > 1:
+        reasons.append("its auxiliary loss is neither one sum nor one mean over the rows")
     state = [variable for variable in first.written if not is_seed(variable)]
     tallies = bool(state) and not reasons and not proof.why_stateful
     reasons += [proof.why_stateful] if proof.why_stateful else []
@@ -205,7 +206,7 @@ def _proved(
         and bool(state)
         and _only_moving_statistics(node, state)
         and traits_of(node, graph, False, axis).independent,
-        "penalty": "sum" if penalties == {"sum"} else "mean" if penalties else None,
+        "penalty": "sum" if reductions == {"sum"} else "mean" if reductions else None,
     }
 
 
@@ -242,6 +243,6 @@ def _trace(node: Node, graph: Graph, training: bool, shape_of: Callable[[Any], A
         return Bundle([values[value_id] for value_id in node.outputs]).parts
 
     value_ids = list(dict.fromkeys(node.inputs))
-    given = [graph.tensors[value_id] for value_id in value_ids]
+    given = graph.tensors_of(value_ids)
     with keras_api.cudnn(False, node.operation):  # its kernel shows nothing of what it does
         return Trace(call, list(map(spec, given)), [spec(keras_api.mask_of(t)) for t in given])

@@ -18,14 +18,14 @@ class HostFed(keras_fit.ReplicaRepairs):
     """A mixin that goes before `keras.Model` among a model's bases."""
 
     def _check_batch(self, rows: int, training: bool) -> None:
-        """Told the global batch size before a `fit` or an `evaluate`, where it is known."""
+        """Called with the global batch size before a `fit` or an `evaluate`, where it is known."""
 
     def _predict_rows(self) -> int | None:
         """The most rows that `predict` may send to one device at once."""
         return None
 
     def _default_batch_size(self) -> int:
-        return 32
+        return 32  # as in Keras
 
     def fit(
         self,
@@ -131,7 +131,9 @@ class HostFed(keras_fit.ReplicaRepairs):
             results = []
             for step, batch in enumerate(itertools.islice(batches, steps or None)):
                 callbacks.on_predict_batch_begin(step)
-                results.append(_joined([self._predict_piece(p) for p in self._pieces(batch)]))
+                results.append(
+                    _joined([*map(self._predict_micro_batch, self._micro_batches(batch))])
+                )
                 callbacks.on_predict_batch_end(step, {"outputs": results[-1]})
                 if self.stop_predicting:
                     break
@@ -176,8 +178,8 @@ class HostFed(keras_fit.ReplicaRepairs):
             with keras_fit.keras_batches(x, self._chosen_size(_row_count(x), size, steps)) as found:
                 yield found
 
-    def _pieces(self, batch: Any) -> Iterator[Any]:
-        """The batch's inputs, in pieces that fit."""
+    def _micro_batches(self, batch: Any) -> Iterator[Any]:
+        """The batch's inputs, in micro-batches that fit."""
         x = keras.utils.unpack_x_y_sample_weight(batch)[0]
         rows, most = _row_count(x), self._predict_rows()
         if not rows or not most:
@@ -187,7 +189,7 @@ class HostFed(keras_fit.ReplicaRepairs):
         for start in range(0, rows, most):
             yield x if rows <= most else _sliced(x, start, start + most)
 
-    def _predict_piece(self, x: Any) -> Any:
+    def _predict_micro_batch(self, x: Any) -> Any:
         strategy, rows = self.distribute_strategy, _row_count(x)
         replicas = strategy.num_replicas_in_sync
         if not rows or replicas == 1:

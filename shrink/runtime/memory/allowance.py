@@ -30,11 +30,6 @@ def why_too_many_rows(
     return None
 
 
-def why_samples_outgrown(model: keras.Model, allowance: Allowance, batch: Any) -> str | None:
-    """For `predict`, which cuts a batch into as many pieces as it must."""
-    return why_batch_outgrown(model, allowance, batch, rows=False)
-
-
 def why_batch_outgrown(
     model: keras.Model, allowance: Allowance, batch: Any, *, rows: bool = True
 ) -> str | None:

@@ -45,7 +45,7 @@ class _Buffer:
 
 
 def check_weights(model: keras.Model, *, refuse: bool = True) -> None:
-    """Call it before anything else is allocated, which could take the freed memory."""
+    """Look for freed variables. Call it before an allocation could reuse their memory."""
     if card.holds_gpu():
         _find_losses(model)
         if refuse:
@@ -53,7 +53,7 @@ def check_weights(model: keras.Model, *, refuse: bool = True) -> None:
 
 
 def refuse_if_lost(model: keras.Model) -> None:
-    """Looks only at what has been found so far, which is quick."""
+    """Raise if a variable of `model` is already known to be freed. This is quick."""
     # Equal scalars share a buffer, from TensorFlow's cache, with those of any other model.
     if _lost and any(b.id in _lost for b in _buffers(v for v in _state(model) if v.ndim)):
         raise InputError(
@@ -77,20 +77,20 @@ def guarded(model: keras.Model) -> Iterator[None]:
 
 def _find_losses(model: keras.Model, *, has_failed: bool = False) -> None:
     # An optimizer or a head that has been replaced since would abort the process too.
-    everyone = _buffers(item for item in gc.get_objects() if issubclass(type(item), keras.Variable))
-    unknown = [buffer for buffer in everyone if buffer.id not in _lost]
+    buffers = _buffers(item for item in gc.get_objects() if issubclass(type(item), keras.Variable))
+    unknown = [buffer for buffer in buffers if buffer.id not in _lost]
     updated = [buffer for buffer in _buffers(_updated(model)) if buffer.id not in _lost]
     is_short = card.allocated_bytes() < sum({b.id: b.end - b.start for b in updated}.values())
-    _give_up([*_overtaken(unknown), *_handed_out(unknown)])
+    _mark_lost([*_reused(unknown), *_handed_out(unknown)])
     # A step frees its variables all at once, so one is enough.
     if is_short or any(buffer.id in _lost for buffer in updated):
-        _give_up(updated)
+        _mark_lost(updated)
         # Any tensor may have filled a small hole by now, which leaves no trace.
         _pin(buffer for buffer in unknown if buffer.end - buffer.start < _SMALL_BYTES)
         has_failed = True
     sums = _buffers(model.metrics_variables)  # all that a failed `evaluate` frees
     if has_failed or any(buffer.id in _lost for buffer in sums):
-        _give_up(sums)
+        _mark_lost(sums)
         for variable in (buffer.variable for buffer in sums):
             variable.assign(np.zeros(variable.shape, variable.dtype.as_numpy_dtype))
 
@@ -115,7 +115,7 @@ def _updated(model: keras.Model) -> list[keras.Variable]:
 
 
 def _buffers(variables: Iterable[keras.Variable]) -> list[_Buffer]:
-    """Those that are on the card."""
+    """The buffers of those variables that are on the card."""
     found = []
     for storage in map(keras_api.storage_of, filter(deferred.has_value, variables)):
         is_plain = not isinstance(storage, tf.distribute.DistributedValues)  # XLA is off there
@@ -132,18 +132,18 @@ def _buffers(variables: Iterable[keras.Variable]) -> list[_Buffer]:
 
 
 def _pin(buffers: Iterable[_Buffer]) -> None:
-    """Keep them from being freed, even at exit."""
+    """Keep buffers from being freed, even at exit."""
     for buffer in buffers:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(buffer.tensor))
 
 
-def _give_up(buffers: list[_Buffer]) -> None:
+def _mark_lost(buffers: list[_Buffer]) -> None:
     _pin(buffers)
     _lost.update(buffer.id for buffer in buffers)
 
 
-def _overtaken(buffers: list[_Buffer]) -> Iterator[_Buffer]:
-    """Those whose memory a variable that was made later has been given."""
+def _reused(buffers: list[_Buffer]) -> Iterator[_Buffer]:
+    """The buffers whose memory a variable that was made later has been given."""
     reaching: list[_Buffer] = []
     for buffer in sorted(buffers, key=lambda each: each.start):
         reaching = [other for other in reaching if other.end > buffer.start]
@@ -154,7 +154,7 @@ def _overtaken(buffers: list[_Buffer]) -> Iterator[_Buffer]:
 
 
 def _handed_out(buffers: list[_Buffer]) -> Iterator[_Buffer]:
-    """Those that lie in free memory, found by claiming it. The smallest hole is given first."""
+    """The buffers that lie in free memory, found by claiming it, the smallest hole first."""
     held, in_use = sum(buffer.end - buffer.start for buffer in buffers), card.allocated_bytes()
     reach = min(max(2 * held, _LEAST_REACH), (card.own_pool_bytes() - in_use) // _SAFE_SHARE)
     claimed: list[tf.Tensor] = []

@@ -1,6 +1,7 @@
-"""With memory growth, as on Colab, TensorFlow takes a card in regions that never merge.
+"""Reserves one large region of a card's memory before the weights fragment it.
 
-Weights then pin parts of several regions, while XLA needs all its temporaries in one block.
+With memory growth, as on Colab, TensorFlow takes a card in regions that never merge. Weights then
+pin parts of several regions, while XLA needs all its temporaries in one block.
 """
 
 import os

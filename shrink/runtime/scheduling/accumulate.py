@@ -1,4 +1,4 @@
-"""Loops over the rows of a batch, and adds up the gradients."""
+"""Gradient accumulation: loops over the micro-batches of a batch, and adds up the gradients."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +14,9 @@ from shrink.runtime.tiling.windows import Size, larger, size_of, smaller
 
 
 @dataclass(frozen=True)
-class Rows:
+class MicroBatch:
+    """`count` rows from `start`, of a batch of `total`."""
+
     start: Size
     count: Size
     total: Size
@@ -46,26 +48,26 @@ class Rows:
         return part
 
 
-def _whole_pieces(total: Size, most: int) -> Size:
+def _full_micro_batches(total: Size, most: int) -> Size:
     # Where the size is free, some rows are always left over, so no branch is needed.
     return total // most if isinstance(total, int) else larger(total - 1, 0) // most
 
 
-def over_rows(total: Size, most: int, step: Callable[[Rows, Any], Any], carried: Any) -> Any:
+def over_rows(total: Size, most: int, step: Callable[[MicroBatch, Any], Any], carried: Any) -> Any:
     """`step` on the rows left over and then on each `most` rows, one after another."""
-    pieces = _whole_pieces(total, most)
+    iterations = _full_micro_batches(total, most)
     if not isinstance(total, int) or total % most or not total:
         shapes = [getattr(item, "shape", None) for item in tf.nest.flatten(carried)]
-        carried = step(Rows(pieces * most, total - pieces * most, total), carried)
+        carried = step(MicroBatch(iterations * most, total - iterations * most, total), carried)
         for item, shape in zip(tf.nest.flatten(carried), shapes, strict=True):
             if shape is not None:
                 item.set_shape(shape)
-    if isinstance(pieces, int) and not pieces:
+    if isinstance(iterations, int) and not iterations:
         return carried
     # XLA checks the slice's size even if the loop never runs.
     count = smaller(most, total) if tf_api.tracing_for_xla() else most
     return _fold_unsorted(
-        pieces, lambda i, kept: step(Rows(i * most, count, total, i), kept), carried
+        iterations, lambda i, kept: step(MicroBatch(i * most, count, total, i), kept), carried
     )
 
 
@@ -106,21 +108,23 @@ class Accumulator:
     ) -> None:
         self._weights, self._sparse = weights, sparse
         self._reached: set[int] = set()
-        self._looped: dict[int, int | None] = {}  # the slices in a piece
+        self._looped: dict[int, int | None] = {}  # the slices in one micro-batch
         self._left_over: dict[int, tuple[tf.Tensor, tf.Tensor]] = {}
-        pieces, ready = _whole_pieces(total, most), [t for t in after if t is not None]
-        self._pieces = pieces
+        self._iterations = iterations = _full_micro_batches(total, most)
+        ready = [tensor for tensor in after if tensor is not None]
         self.initial = {
             key: (
-                tf.TensorArray(weight.dtype, pieces, element_shape=[None, *weight.shape[1:]]),
-                tf.TensorArray(tf.int64, pieces, element_shape=[None]),
+                tf.TensorArray(weight.dtype, iterations, element_shape=[None, *weight.shape[1:]]),
+                tf.TensorArray(tf.int64, iterations, element_shape=[None]),
             )
             if key in sparse
             else zeros_after(weight, after=ready)
             for key, weight in weights.items()
         }
 
-    def add(self, sums: dict[int, Any], gradients: Mapping[int, Any], rows: Rows) -> dict[int, Any]:
+    def add(
+        self, sums: dict[int, Any], gradients: Mapping[int, Any], rows: MicroBatch
+    ) -> dict[int, Any]:
         sums = dict(sums)
         for key, gradient in gradients.items():
             if gradient is None:
@@ -147,15 +151,14 @@ class Accumulator:
         if not isinstance(total, tuple):
             return total
         groups = [[array.concat() for array in total]] if key in self._looped else []
-        if (
-            isinstance(self._pieces, int) and self._pieces and (count := self._looped.get(key))
-        ):  # so that the estimator knows it
-            for part in groups[0]:
-                part.set_shape([self._pieces * count, *part.shape[1:]])
+        looped = self._iterations if isinstance(self._iterations, int) else 0
+        if count := looped * (self._looped.get(key) or 0):
+            for part in groups[0]:  # so that the estimator knows the size
+                part.set_shape([count, *part.shape[1:]])
         groups += [list(self._left_over[key])] if key in self._left_over else []
         values, indices = (tf.concat(parts, axis=0) for parts in zip(*groups, strict=True))
         if self._sparse[key]:
-            runs = self._pieces + (key in self._left_over)
+            runs = self._iterations + (key in self._left_over)
             values = tf.reduce_sum(tf.reshape(values, [runs, -1, *values.shape[1:]]), axis=0)
             indices = tf.reshape(indices, [runs, -1])[0]
         shape = tf.constant(self._weights[key].shape.as_list(), tf.int64)

@@ -1,4 +1,4 @@
-"""Runs one layer along its sequence axis in pieces: attention, recurrence, frames."""
+"""Runs one layer along its sequence axis in chunks: attention, recurrence, frames."""
 
 import inspect
 from collections.abc import Callable, MutableMapping, Sequence
@@ -15,13 +15,13 @@ from shrink.runtime.analysis.stock import is_stock
 from shrink.runtime.analysis.traits import Traits
 from shrink.runtime.plan import Block
 from shrink.runtime.scheduling.recompute import recompute
-from shrink.runtime.tiling.grid import Piece, indices
+from shrink.runtime.tiling.grid import Piece, indices, reshape_leading
 from shrink.runtime.tiling.piecewise import Piecewise
 from shrink.runtime.tiling.windows import Extent, Size, divide, larger, size_of, smaller
 
 _RECURRENT: tuple[type, ...] = (layers.LSTM, layers.GRU, layers.SimpleRNN)
 _RECURRENT += (layers.ConvLSTM1D, layers.ConvLSTM2D, layers.ConvLSTM3D)
-MOST_STRETCHES = 12  # each stretch of a recurrent layer is traced on its own
+MOST_STRETCHES = 12  # each chunk of a recurrent layer is traced on its own
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,13 @@ class _Chunked:
     """One call of a layer in a chunk block."""
 
     length: int
-    count: int  # of a recurrent layer's stretches, where the number of steps is free
+    count: int  # of a recurrent layer's chunks, where the number of steps is free
     variables: Sequence[keras.Variable]
     training: bool | None
 
 
 def chunk_kind(node: Node) -> str | None:
-    """ "queries", "steps" or "frames", if the node is a layer that can run in such pieces."""
+    """What the node's layer can be cut into: "queries", "steps", "frames", or None."""
     layer = node.operation
     if not is_stock(layer) or getattr(layer, "activity_regularizer", None) is not None:
         return None
@@ -78,8 +78,8 @@ def run_chunked(
     args, kwargs = node.bind(values)
     kwargs.pop("training", None)
     given = inspect.signature(layer.call).bind(*args, **kwargs).arguments
-    ways: dict[Any, Any] = {"queries": _attention, "steps": _recurrence, "frames": _frames}
-    results = ways[chunk_kind(node)](layer, how, **given)
+    runners: dict[Any, Any] = {"queries": _attention, "steps": _recurrence, "frames": _frames}
+    results = runners[chunk_kind(node)](layer, how, **given)
     values.update(zip(node.outputs, keras.tree.flatten(results), strict=True))
 
 
@@ -91,7 +91,7 @@ def _along_time(
 ) -> Any:
     placement = {1: Extent(size_of(inputs[0], 1))}
     return Piecewise(
-        lambda piece, parts, _: ([function(piece, parts)], {}),
+        lambda chunk, parts, _: ([function(chunk, parts)], {}),
         {1: divide(placement.values(), how.length)},
         [placement if is_cut else {} for is_cut in cut],
         [placement],
@@ -105,19 +105,14 @@ def _frames(layer: Any, how: _Chunked, inputs: Any, mask: Any = None) -> Any:
         if frames.shape[1] is not None:
             return layer(frames, mask=kept, training=how.training)
         # Keras's loop over a free number of frames counts the rows instead. So frames become rows.
-        folded = [None if t is None else _reshaped(t, [-1], 2) for t in parts]
+        folded = [None if t is None else reshape_leading(t, [-1], 2) for t in parts]
         keras_api.set_mask(*folded)
         output = layer.layer(folded[0], training=how.training)
-        output = _reshaped(output, [size_of(frames, 0), size_of(frames, 1)], 1)
+        output = reshape_leading(output, [size_of(frames, 0), size_of(frames, 1)], 1)
         keras_api.set_mask(output, kept)
         return output
 
     return _along_time(run, how, [inputs, mask], [True, True])
-
-
-def _reshaped(tensor: tf.Tensor, lead: list[Size], replaced: int) -> tf.Tensor:
-    """With `lead` in place of its first `replaced` axes."""
-    return tf.reshape(tensor, [*lead, *(size_of(tensor, a) for a in range(replaced, tensor.ndim))])
 
 
 def _attention(
@@ -155,10 +150,10 @@ def _attention(
     masks = [tf.cast(mask, tf.bool) for mask in masks if mask is not None]
     queries = {1: Extent(size_of(query, 1))}
 
-    def run(piece: Piece, parts: list[Any]) -> Any:
+    def run(chunk: Piece, parts: list[Any]) -> Any:
         allowed = [_swap_heads(mask) for mask in parts[3:]]
         if use_causal_mask:
-            positions = piece.positions(parts[0], 1, queries)[..., 0]
+            positions = chunk.positions(parts[0], 1, queries)[..., 0]
             allowed.append(positions >= indices(size_of(parts[1], 1)))
         if any(mask.shape.rank == 4 for mask in allowed):
             allowed = [mask if mask.shape.rank == 4 else mask[:, None] for mask in allowed]
@@ -192,11 +187,9 @@ def _recurrence(
         backward = tf.reverse(backward, [1]) if layer.return_sequences else backward
         results = keras.tree.flatten(_merge(layer.merge_mode, forward, backward))
     else:
-        results = _stretches(layer, how, sequences, initial_state, mask)
-    masks = keras.tree.flatten(
-        layer.compute_mask(sequences, mask) if layer.supports_masking else None
-    )
-    for result, result_mask in zip(results, masks, strict=False):
+        results = _recur_in_chunks(layer, how, sequences, initial_state, mask)
+    masks = layer.compute_mask(sequences, mask) if layer.supports_masking else None
+    for result, result_mask in zip(results, keras.tree.flatten(masks), strict=False):
         keras_api.set_mask(result, result_mask)
     return results[0] if len(results) == 1 else results
 
@@ -209,10 +202,10 @@ def _merge(mode: str | None, forward: tf.Tensor, backward: tf.Tensor) -> Any:
     return forward * backward if mode == "mul" else (forward, backward)
 
 
-def _stretch_sizes(steps: Size, count: int) -> list[Size]:
-    """About equal. They differ, or XLA would allocate all their lists at once.
+def _chunk_sizes(steps: Size, count: int) -> list[Size]:
+    """About equal sizes. They differ, or XLA would allocate all the chunks' lists at once.
 
-    The first is never empty, and no other is unless there are fewer steps than stretches.
+    The first is never empty, and no other is unless there are fewer steps than chunks.
     """
     spread = smaller(steps // count // (2 * count), 1)
     each, extra = steps // count, steps % count * (1 - spread)
@@ -223,15 +216,15 @@ def _stretch_sizes(steps: Size, count: int) -> list[Size]:
     return [*sizes, steps - sum(sizes)]
 
 
-def _stretches(
+def _recur_in_chunks(
     layer: Any, how: _Chunked, sequences: Any, states: Any, mask: Any
 ) -> list[tf.Tensor]:
-    """Each stretch is recomputed from the state before it. All draw the same dropout masks."""
+    """Gradient checkpointing over time, from each chunk's first state. All share dropout masks."""
     dtype, steps = layer.compute_dtype, size_of(sequences, 1)
     if states is None:
         states = layer.get_initial_state(batch_size=size_of(sequences, 0))
     states = [tf.cast(state, dtype) for state in keras.tree.flatten(states)]
-    sizes = _stretch_sizes(steps, -(-steps // how.length) if isinstance(steps, int) else how.count)
+    sizes = _chunk_sizes(steps, -(-steps // how.length) if isinstance(steps, int) else how.count)
     direction = -1 if layer.go_backwards else 1
     by_cudnn = mask is not None and keras_api.may_use_cudnn(layer) and not layer.recurrent_dropout
     recur = _cudnn_recurrence if by_cudnn else keras_api.run_recurrence
@@ -243,34 +236,29 @@ def _stretches(
         return list(parts)
 
     def run(parts: list[Any]) -> list[Any]:
-        piece, piece_mask, *before = parts
-        size = size_of(piece, 1)
-        if not isinstance(size, int):  # a stretch with no steps runs one, to no effect
-            piece, piece_mask = (_at_least_one_step(t, size) for t in (piece, piece_mask))
-        last, every, after = recur(layer, piece, before, piece_mask, how.training)
+        chunk, chunk_mask, *before = parts
+        size = size_of(chunk, 1)
+        if not isinstance(size, int):  # a chunk with no steps runs one, to no effect
+            chunk, chunk_mask = (_at_least_one_step(t, size) for t in (chunk, chunk_mask))
+        last, every, after = recur(layer, chunk, before, chunk_mask, how.training)
         output = every if layer.return_sequences else last[:, None]
         if isinstance(size, int):
             return [output, *after]
         return [output, *(tf.where(size > 0, *pair) for pair in zip(after, before, strict=True))]
 
-    pieces = cut(tf.cast(sequences, dtype))
-    masks = (
-        [None] * len(sizes)
-        if mask is None
-        else [
-            part != 0
-            for part in cut(tf.cast(mask, tf.float16))  # a GPU cannot split booleans
-        ]
-    )
+    chunks = cut(tf.cast(sequences, dtype))
+    masks: list[Any] = [None] * len(sizes)
+    if mask is not None:
+        masks = [part != 0 for part in cut(tf.cast(mask, tf.float16))]  # a GPU cannot split bools
     outputs: list[tf.Tensor] = []
-    for number, (piece, piece_mask, size) in enumerate(zip(pieces, masks, sizes, strict=True), 1):
+    for number, (chunk, chunk_mask, size) in enumerate(zip(chunks, masks, sizes, strict=True), 1):
         output, *states = recompute(
-            run, [piece, piece_mask, *states], [], how.variables, commit=number == len(sizes)
+            run, [chunk, chunk_mask, *states], [], how.variables, commit=number == len(sizes)
         )
-        if piece_mask is not None and outputs and not (layer.zero_output_for_mask or by_cudnn):
-            # A masked step repeats the last output, which may lie in the stretch before.
-            piece_mask = _at_least_one_step(piece_mask, size)
-            seen = tf.cumsum(tf.cast(piece_mask[:, ::direction], tf.int32), 1)
+        if chunk_mask is not None and outputs and not (layer.zero_output_for_mask or by_cudnn):
+            # A masked step repeats the last output, which may lie in the chunk before.
+            chunk_mask = _at_least_one_step(chunk_mask, size)
+            seen = tf.cumsum(tf.cast(chunk_mask[:, ::direction], tf.int32), 1)
             seen = (seen if layer.return_sequences else seen[:, -1:]) > 0
             seen = seen[(..., *[None] * (output.shape.rank - 2))]
             output = tf.where(seen, output, outputs[-1][:, -1:])
@@ -279,7 +267,7 @@ def _stretches(
         outputs.append(output)
     result = tf.concat(outputs, axis=1) if layer.return_sequences else outputs[-1][:, 0]
     if layer.return_sequences and not isinstance(steps, int):
-        result = result[:, :steps]  # the empty stretches come last
+        result = result[:, :steps]  # the empty chunks come last
     return [result, *states] if layer.return_state else [result]
 
 

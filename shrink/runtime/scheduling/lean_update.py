@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from shrink.internals import keras_fit, tf_api
-from shrink.runtime.optimizers import Compact, CompactAdam, CompactAdamW, CompactRMSprop
+from shrink.runtime.optimizers import COMPACT_FORMS, Compact
 from shrink.runtime.snapshot import barrier
 from shrink.runtime.updates.blocks import (
     InPlace,
@@ -17,6 +17,7 @@ from shrink.runtime.updates.blocks import (
     Store,
     gradient_rows,
     map_values,
+    scaled,
     sum_over_blocks,
     update_in_blocks,
 )
@@ -24,15 +25,7 @@ from shrink.runtime.updates.rules import Gradient, moment_names, rule_for
 
 _LARGE_ELEMENTS = 2**18
 # Exact types: a subclass may have another rule.
-_KNOWN = (
-    keras.optimizers.SGD,
-    keras.optimizers.RMSprop,
-    keras.optimizers.Adam,
-    keras.optimizers.AdamW,
-    CompactRMSprop,
-    CompactAdam,
-    CompactAdamW,
-)
+_KNOWN = {keras.optimizers.SGD, *COMPACT_FORMS, *COMPACT_FORMS.values()}
 
 
 @dataclass(frozen=True)
@@ -94,7 +87,7 @@ def apply_in_blocks(
     if optimizer.global_clipnorm and large:
         factor = _global_clip_factor(optimizer, large, [gradient for gradient, _ in rest], done)
         # Keras clips these again, which does nothing to what is within the limit already.
-        rest = [(_scaled(gradient, factor), variable) for gradient, variable in rest]
+        rest = [(scaled(gradient, factor), variable) for gradient, variable in rest]
 
     # In the order in which gradients appear, and one at a time, or the temporaries would add up.
     for update in reversed(large):
@@ -187,7 +180,7 @@ class _LargeUpdate:
         block = tf.matmul(inputs, self._gradient.output_gradient, transpose_a=True)
         block = _unscaled(self._optimizer, block)
         regularizer = self._variable.regularizer
-        return block if regularizer is None else block + _slope(regularizer, weights)
+        return block if regularizer is None else block + _regularizer_gradient(regularizer, weights)
 
 
 def _after_backward_pass(gradients: Sequence[Any]) -> tuple[list[Any], tf.Tensor]:
@@ -235,8 +228,8 @@ def multiplied_out(gradient: Any, variable: keras.Variable, scale: Any) -> Any:
     product = tf.matmul(gradient.inputs, gradient.output_gradient, transpose_a=True)
     if variable.regularizer is None:
         return product
-    slope = _slope(variable.regularizer, tf.convert_to_tensor(variable))
-    return product + slope * tf.cast(scale, slope.dtype)
+    weights = tf.convert_to_tensor(variable)
+    return product + scaled(_regularizer_gradient(variable.regularizer, weights), scale)
 
 
 def _in_type(gradient: Any, dtype: str) -> Any:
@@ -246,7 +239,7 @@ def _in_type(gradient: Any, dtype: str) -> Any:
     return map_values(lambda values: tf.cast(values, dtype), gradient)
 
 
-def _slope(regularizer: keras.Regularizer, weights: tf.Tensor) -> tf.Tensor:
+def _regularizer_gradient(regularizer: keras.Regularizer, weights: tf.Tensor) -> tf.Tensor:
     with tf.GradientTape() as tape:
         tape.watch(weights)
         penalty = regularizer(weights)
@@ -255,9 +248,3 @@ def _slope(regularizer: keras.Regularizer, weights: tf.Tensor) -> tf.Tensor:
 
 def _unscaled(optimizer: keras.Optimizer, values: tf.Tensor) -> tf.Tensor:
     return values if optimizer.loss_scale_factor is None else values / optimizer.loss_scale_factor
-
-
-def _scaled(gradient: Any, factor: tf.Tensor) -> Any:
-    if gradient is None:
-        return None
-    return map_values(lambda values: values * tf.cast(factor, values.dtype), gradient)

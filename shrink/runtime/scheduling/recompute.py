@@ -1,4 +1,4 @@
-"""Runs layers without keeping their activations, and again when their gradients are due."""
+"""Gradient checkpointing: layers keep no activations, and run again in the backward pass."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,10 +12,10 @@ from shrink.runtime.snapshot import (
     Scope,
     Snapshot,
     after_softmaxes,
+    auxiliary_losses_in,
     barrier,
     gradients_of,
     ops_made,
-    penalties_in,
 )
 
 
@@ -64,9 +64,9 @@ def recompute(
     given.follow_masks(tensors)
     sources = [*(given.parts[index] for index in wanted), *weights.values()]
     tf_api.record_gradient(_floats(outputs), sources, backward)
-    penalties = outputs[len(results.parts) :]
-    for (layer, _), penalty in zip(penalties_in(scope, layers), penalties, strict=True):
-        keras.Layer.add_loss(layer, penalty)
+    losses = outputs[len(results.parts) :]
+    for (layer, _), loss in zip(auxiliary_losses_in(scope, layers), losses, strict=True):
+        keras.Layer.add_loss(layer, loss)
     return results.rebuild(outputs)
 
 

@@ -1,4 +1,4 @@
-"""The loss and gradients of one batch, computed in micro-batches or with a chunked head."""
+"""The loss and gradients of one batch, by gradient accumulation or with a chunked head."""
 
 import contextlib
 import math
@@ -12,19 +12,21 @@ import tensorflow as tf
 from shrink.internals import keras_api, keras_fit
 from shrink.runtime.analysis.objective import Objective, kept_share
 from shrink.runtime.plan import Schedule
-from shrink.runtime.scheduling.accumulate import Accumulator, Rows, over_rows
+from shrink.runtime.scheduling.accumulate import Accumulator, MicroBatch, over_rows
 from shrink.runtime.scheduling.executor import Executor
 from shrink.runtime.scheduling.factored import FactoredKernels
-from shrink.runtime.snapshot import Bundle, Snapshot, gradients_of, penalties_in
-from shrink.runtime.tiling.grid import zeros_after
+from shrink.runtime.scheduling.lean_update import OuterProduct
+from shrink.runtime.snapshot import Bundle, Snapshot, auxiliary_losses_in, gradients_of
+from shrink.runtime.tiling.grid import reshape_leading, zeros_after
 from shrink.runtime.tiling.windows import larger, size_of
+from shrink.runtime.updates.blocks import scaled
 
 Tensors = dict[int, Any]  # by the id of a variable
 
 
 @dataclass
 class _Result:
-    """What some rows add to the step. Loss and gradients are still to be divided by `mass`."""
+    """What a micro-batch adds to the step. Loss and gradients are still to be divided by `mass`."""
 
     loss: tf.Tensor
     mass: tf.Tensor
@@ -41,7 +43,11 @@ class StepResult:
 
 
 class Step:
-    """Layers run on a snapshot, and their state is written back once at the end."""
+    """One step of training, evaluation or prediction, run by a schedule.
+
+    Layers run on a snapshot of their variables, and their state is written back once at the end.
+    The caller applies the gradients.
+    """
 
     def __init__(
         self,
@@ -61,22 +67,19 @@ class Step:
         self._zero = tf.zeros((), keras.config.floatx())
         self._scale = model.optimizer.scale_loss(self._zero + 1) if training else None
         self._factored = FactoredKernels(self._graph if factor_kernels else None)
-        self._owners = {
-            layer: node
-            for node in self._graph.nodes
-            for layer in keras_api.all_layers(node.operation)
-        }
+        nodes = self._graph.nodes
+        self._owners = {part: n for n in nodes for part in keras_api.all_layers(n.operation)}
 
     def run(self, inputs: Sequence[Any], targets: Any, weights: Any) -> StepResult:
         batch: Any = (list(inputs), targets, weights)
         keys = map(self._snapshot.key_of, self._objective.written)
         state = {key: self._snapshot.values[key] for key in keys}
         if not self._schedule.micro_rows:
-            result = self._piece(batch, 1.0, state, measure=False)
+            result = self._loss_and_gradients(batch, 1.0, state, measure=False)
         elif self._objective.weighting == "coupled":
-            result = self._twice(batch, state)
+            result = self._two_passes(batch, state)
         else:
-            result = self._once(batch, state)
+            result = self._one_pass(batch, state)
         self._snapshot.commit(result.state)
         loss, gradients = result.loss, result.gradients
         if self._objective.weighting == "masked":
@@ -92,25 +95,24 @@ class Step:
         return result.outputs
 
     def _all_outputs(self, inputs: Sequence[Any], state: Tensors) -> _Result:
-        def forward(rows: Rows, state: Tensors) -> _Result:
-            values, penalty, state = self._forward(rows.take(inputs), rows.share, state)
-            return _Result(penalty, self._zero, {}, state, self._outputs(values))
+        def forward(rows: MicroBatch, state: Tensors) -> _Result:
+            values, auxiliary, state = self._forward(rows.take(inputs), rows.share, state)
+            return _Result(auxiliary, self._zero, {}, state, self._outputs(values))
 
         return self._loop(inputs, forward, state, collect=True, differentiate=False)
 
-    def _once(self, batch: Any, state: Tensors) -> _Result:
+    def _one_pass(self, batch: Any, state: Tensors) -> _Result:
         """Each micro-batch takes its own share of the loss."""
         measure = self._objective.metrics_add_up
 
-        def piece(rows: Rows, state: Tensors) -> _Result:
-            return self._piece(rows.take(batch), rows.share, state, measure=measure)
+        def compute(rows: MicroBatch, state: Tensors) -> _Result:
+            return self._loss_and_gradients(rows.take(batch), rows.share, state, measure=measure)
 
-        return self._loop(batch[0], piece, state, collect=not measure)
+        return self._loop(batch[0], compute, state, collect=not measure)
 
-    def _twice(self, batch: Any, state: Tensors) -> _Result:
+    def _two_passes(self, batch: Any, state: Tensors) -> _Result:
         """For a loss that couples the rows: all outputs first, then each micro-batch's gradient."""
         inputs, targets, weights = batch
-
         first = self._all_outputs(inputs, state)
         whole = Bundle(first.outputs)
         floats = [part for part in whole.parts if part.dtype.is_floating]
@@ -124,11 +126,11 @@ class Step:
         incoming, direct = gradients_of(tape, [(loss, self._scale)], (floats, self._weights))
         incoming = [None if g is None else tf.convert_to_tensor(g) for g in incoming]
 
-        def backward(rows: Rows, state: Tensors) -> _Result:
+        def backward(rows: MicroBatch, state: Tensors) -> _Result:
             with self._tape() as tape:
-                values, penalty, state = self._forward(rows.take(inputs), rows.share, state)
+                values, auxiliary, state = self._forward(rows.take(inputs), rows.share, state)
                 parts = [p for p in Bundle(self._outputs(values)).parts if p.dtype.is_floating]
-            seeds = [*zip(parts, rows.take(incoming), strict=True), (penalty, self._scale)]
+            seeds = [*zip(parts, rows.take(incoming), strict=True), (auxiliary, self._scale)]
             gradients = gradients_of(tape, seeds, self._weights)
             return _Result(self._zero, self._zero, gradients, state, [])
 
@@ -139,27 +141,27 @@ class Step:
     def _loop(
         self,
         inputs: Sequence[Any],
-        piece: Callable[[Rows, Tensors], _Result],
+        compute: Callable[[MicroBatch, Tensors], _Result],
         state: Tensors,
         *,
         collect: bool = False,
         differentiate: bool = True,
         after: Sequence[Any] = (),
     ) -> _Result:
-        """Add up `piece` over the micro-batches, and with `collect` gather its outputs."""
+        """Add up `compute` over the micro-batches, and with `collect` gather its outputs."""
         total = size_of(next(tensor for tensor in inputs if tensor is not None), 0)
         most = self._schedule.micro_rows or 1
         weights = self._weights if differentiate else {}
         sums = Accumulator(weights, self._objective.sparse, total, most, after)
-        wholes, layout = [], None
+        wholes, template = [], None
         if collect:  # only the shapes of this run are used, so the graph optimiser drops it
-            values, _, _ = self._forward(Rows(0, 1, total).take(inputs), 1.0, state)
-            layout = Bundle(self._outputs(values))
-            wholes = [zeros_after(part, {0: total}) for part in layout.parts]
+            values, _, _ = self._forward(MicroBatch(0, 1, total).take(inputs), 1.0, state)
+            template = Bundle(self._outputs(values))
+            wholes = [zeros_after(part, {0: total}) for part in template.parts]
 
-        def step(rows: Rows, carried: Any) -> Any:
+        def step(rows: MicroBatch, carried: Any) -> Any:
             loss, mass, gradients, state, wholes = carried
-            result = piece(rows, state)
+            result = compute(rows, state)
             parts = Bundle(result.outputs).parts if collect else []
             return (
                 loss + result.loss,
@@ -171,13 +173,15 @@ class Step:
 
         initial = (self._zero, self._zero, sums.initial, state, wholes)
         loss, mass, gradients, state, wholes = over_rows(total, most, step, initial)
-        outputs = layout.rebuild(wholes) if layout else []
+        outputs = template.rebuild(wholes) if template else []
         return _Result(loss, mass, sums.result(gradients), state, outputs)
 
-    def _piece(self, batch: Any, share: Any, state: Tensors, *, measure: bool) -> _Result:
+    def _loss_and_gradients(
+        self, batch: Any, share: Any, state: Tensors, *, measure: bool
+    ) -> _Result:
         (inputs, targets, weights), head = batch, self._schedule.head_start
         with self._tape() as tape:
-            values, penalty, state = self._forward(inputs, share, state, head)
+            values, auxiliary, state = self._forward(inputs, share, state, head)
             if head is None:
                 outputs = self._outputs(values)
                 loss, mass, state = self._loss(targets, outputs, weights, share, state)
@@ -191,15 +195,15 @@ class Step:
             self._measure(targets, result.outputs, weights)
         if self._weights:
             sources = (self._weights, self._factored.sources)
-            gradients, factors = gradients_of(tape, [seed, (penalty, self._scale)], sources)
+            gradients, factors = gradients_of(tape, [seed, (auxiliary, self._scale)], sources)
             gradients = _merged(gradients, result.gradients)
             result.gradients = self._factored.complete(gradients, factors)
-        result.loss, result.state = result.loss + penalty, state
+        result.loss, result.state = result.loss + auxiliary, state
         return result
 
     @contextlib.contextmanager
     def _averaging_positions(self, features: tf.Tensor) -> Iterator[None]:
-        """Keras's mean metrics count a row once, and the head shows them each of its positions."""
+        """Rescale mean metrics, which count a row once but get each position from the head."""
         metrics = getattr(keras_fit.compiled_metrics(self._model), "metrics", [])
         means = [m for m in metrics if isinstance(m, keras.metrics.Mean) and features.ndim > 2]
         sums = [(v, tf.convert_to_tensor(v)) for mean in means for v in (mean.total, mean.count)]
@@ -221,7 +225,7 @@ class Step:
         total, most = size_of(flat[0], 0), self._schedule.head_rows or 1
         sums = Accumulator(kernels, {}, total, most, [features])
 
-        def step(rows: Rows, carried: Any) -> Any:
+        def step(rows: MicroBatch, carried: Any) -> Any:
             part, mask, target, weight = rows.take(flat)
             with self._tape() as tape:
                 tape.watch(part)
@@ -254,15 +258,15 @@ class Step:
     def _forward(
         self, inputs: Sequence[Any], share: Any, state: Tensors, stop: int | None = None
     ) -> tuple[Mapping[int, Any], tf.Tensor, Tensors]:
-        """The graph's tensors, these rows' part of the layers' penalties, and the new state."""
+        """The graph's tensors, these rows' part of the auxiliary losses, and the new state."""
         keras_api.clear_penalties(self._model)
         replaced = self._factored.replacements(lambda tensor: self._active_tape.watch(tensor))
         with self._snapshot.scope(state) as scope:
             values = self._executor.run(inputs, self._training, stop, replaced)
         total = self._zero
-        for layer, penalty in penalties_in(scope, list(self._owners)):
+        for layer, auxiliary in auxiliary_losses_in(scope, list(self._owners)):
             summed = self._executor.traits(self._owners[layer], self._training).penalty == "sum"
-            total += keras_fit.penalty_term(self._model, penalty) * (1.0 if summed else share)
+            total += keras_fit.penalty_term(self._model, auxiliary) * (1.0 if summed else share)
         return values, total, {key: scope.state_mapping[key] for key in state}
 
     def _outputs(self, values: Mapping[int, Any]) -> list[Any]:
@@ -315,20 +319,13 @@ def _positions(features: tf.Tensor, mask: Any, targets: Any, weights: Any) -> li
     if weights is not None:
         padded = [size_of(weights, a) if a < weights.shape.rank else 1 for a in range(lead)]
         weights = tf.broadcast_to(tf.reshape(weights, padded), sizes)
-
-    def flattened(tensor: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(tensor, [-1, *(size_of(tensor, a) for a in range(lead, tensor.ndim))])
-
-    return [None if t is None else flattened(t) for t in (features, mask, targets, weights)]
+    tensors = (features, mask, targets, weights)
+    return [None if tensor is None else reshape_leading(tensor, [-1], lead) for tensor in tensors]
 
 
 def _scaled(gradient: Any, factor: tf.Tensor) -> Any:
-    if isinstance(gradient, tf.Tensor):
-        return gradient * tf.cast(factor, gradient.dtype)
-    if isinstance(gradient, tf.IndexedSlices):
-        values = _scaled(gradient.values, factor)
-        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
-    return gradient and FactoredKernels.scaled(gradient, factor)
+    is_factored = isinstance(gradient, OuterProduct)
+    return FactoredKernels.scaled(gradient, factor) if is_factored else scaled(gradient, factor)
 
 
 def _merged(gradients: Tensors, more: Tensors) -> Tensors:

@@ -1,4 +1,4 @@
-"""Cuts tensors into equal pieces inside a loop, and puts the pieces together in place."""
+"""Cuts tensors into equal tiles inside a loop, and puts the tiles together in place."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -10,13 +10,15 @@ import tensorflow as tf
 from shrink.internals import tf_api
 from shrink.runtime.tiling.windows import Division, Extent, Size, size_of
 
-# The axes on which a tensor is cut. On the others, each piece sees all of it.
+# The axes on which a tensor is cut. On the others, each tile sees all of it.
 Placement = Mapping[int, Extent]
 _NOT_SLICED_ON_A_GPU = (tf.uint8, tf.int16, tf.uint16)
 
 
 @dataclass(frozen=True)
 class Piece:
+    """What one iteration of a loop covers: a micro-batch, a spatial tile or a sequence's chunk."""
+
     divisions: Mapping[int, Division]  # by axis
     number: Size
 
@@ -32,17 +34,12 @@ class Piece:
     def take(self, whole: tf.Tensor, placement: Placement) -> tf.Tensor:
         if not placement:
             return whole
-        axes = range(whole.shape.rank)
-        sizes = [
-            self.divisions[axis].length(placement[axis])
-            if axis in placement
-            else size_of(whole, axis)
-            for axis in axes
-        ]
+        axes, cut = range(whole.shape.rank), self.divisions
+        sizes = [cut[a].length(placement[a]) if a in placement else size_of(whole, a) for a in axes]
         return window(whole, [self.start(axis, placement) for axis in axes], sizes)
 
     def owned(self, part: tf.Tensor, placement: Placement) -> tf.Tensor | None:
-        """A mask that broadcasts to `part`, or None if the piece owns all of it."""
+        """A mask that broadcasts to `part`, or None if the tile owns all of it."""
         mask = None
         for axis, extent in placement.items():
             division = self.divisions[axis]
@@ -82,6 +79,11 @@ def as_index(value: Size) -> tf.Tensor:
     return tf.cast(value, tf.int32 if tf_api.tracing_for_xla() else tf.int64)
 
 
+def reshape_leading(tensor: tf.Tensor, lead: Sequence[Size], replaced: int) -> tf.Tensor:
+    """`tensor` with the sizes `lead` in place of its first `replaced` axes."""
+    return tf.reshape(tensor, [*lead, *(size_of(tensor, a) for a in range(replaced, tensor.ndim))])
+
+
 def window(whole: tf.Tensor, starts: Sequence[Size], sizes: Sequence[Size]) -> tf.Tensor:
     if whole.dtype in _NOT_SLICED_ON_A_GPU and not tf_api.tracing_for_xla():
         ends = [start + size for start, size in zip(starts, sizes, strict=True)]
@@ -115,7 +117,7 @@ def _is_own_memory(whole: tf.Tensor) -> bool:
 
 
 def _by_runs(write: Any, whole: tf.Tensor, part: tf.Tensor, starts: Sequence[Size]) -> tf.Tensor:
-    """Contiguous runs are written many times faster than a strided slice."""
+    """Write `part` as contiguous runs, which is many times faster than as a strided slice."""
     sizes = [size_of(whole, axis) for axis in range(whole.shape.rank)]
     first = runs = as_index(0)
     for axis, start in enumerate(starts):
@@ -146,7 +148,7 @@ def zeros_after(
 
 
 def _zero_after(tensors: Sequence[tf.Tensor], dtype: tf.DType) -> tf.Tensor:
-    """Without this, XLA would fill all equal tensors at once, at the start."""
+    """A zero that waits for `tensors`. XLA would fill all equal tensors at once, at the start."""
     never = tf_api.xla_barrier([tf.constant(False), *tensors])[0]
     # XLA may drop a barrier's unused inputs, but not a number that it might have to return.
     first = tf.stop_gradient(tensors[0])
@@ -159,7 +161,7 @@ def fold(count: Size, step: Callable[[tf.Tensor, Any], Any], initial: Any) -> An
     """`step(index, carried)` for each index, strictly one after another."""
 
     def once_done(index: Any, carried: Any) -> tuple[tf.Tensor, Any]:
-        # Without this the executor starts the next piece while the last is finishing.
+        # Without this the executor starts the next iteration while the last is finishing.
         done = [item for item in tf.nest.flatten(carried) if isinstance(item, tf.Tensor)]
         with tf.control_dependencies([] if tf_api.tracing_for_xla() else done):
             return tf.add(index, 1), carried

@@ -1,7 +1,7 @@
-"""Runs a function piece by piece, forwards and backwards, with the whole's exact result.
+"""Runs a function tile by tile, forwards and backwards, with the whole's exact result.
 
-BatchNormalization needs the mean and variance of the whole. They are extra inputs of a piece, and
-each level of normalisation takes one pass over the pieces to gather them. Backwards, each level
+BatchNormalization needs the mean and variance of the whole. They are extra inputs of a tile, and
+each level of normalisation takes one pass over the tiles to gather them. Backwards, each level
 takes one more pass to gather their gradients. With those, a normalised tensor x of n elements a
 channel receives (d_mean + 2 d_variance (x - mean)) / n on top of its ordinary gradient.
 """
@@ -27,7 +27,7 @@ from shrink.runtime.tiling.grid import Piece, Placement, fold, zeros_after
 from shrink.runtime.tiling.windows import Division, size_of
 
 Moments = tuple[tf.Tensor, tf.Tensor]
-_DRAWS_PER_PIECE = 4096  # how far apart the pieces' seeds are
+_DRAWS_PER_TILE = 4096  # how far apart the tiles' seeds are
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ class Statistic:
         return tf.reshape(vector, [1 if a in self.other_axes(rank) else -1 for a in range(rank)])
 
 
-# Given a piece, its inputs and the moments known so far, returns the outputs (unless a moment is
+# Given a tile, its inputs and the moments known so far, returns the outputs (unless a moment is
 # missing) and the input of each BatchNormalization that it reached.
 Body = Callable[
     [Piece, list[Any], Mapping[Statistic, Moments]], tuple[list[Any], dict[Statistic, tf.Tensor]]
@@ -53,21 +53,27 @@ Body = Callable[
 
 @dataclass
 class Piecewise:
+    """One call of `body` over tiles, which is differentiable and keeps only its inputs.
+
+    A tile may be a micro-batch, a spatial window or a chunk of a sequence: `divisions` says which
+    axes are cut. The backward pass runs each tile again.
+    """
+
     body: Body
     divisions: Mapping[int, Division]
     input_placements: Sequence[Placement]
-    # Pieces of an output are added together along the axes on which it has no place.
+    # Tiles of an output are added together along the axes on which it has no place.
     output_placements: Sequence[Placement]
     variables: Sequence[keras.Variable]
     levels: Sequence[Sequence[Statistic]] = ()
-    # Overlapping windows share their seeds: their layers draw by position.
+    # Overlapping tiles share their seeds: their layers draw by position.
     seeds_differ: bool = True
     moments: dict[Statistic, Moments] = field(default_factory=dict)
 
     def __call__(
         self, inputs: Sequence[Any], forward: Callable[[], Any] | None = None
     ) -> list[Any]:
-        """With `forward`, which gives the outputs at once, only the gradients come in pieces."""
+        """With `forward`, which gives the outputs at once, only the gradients come in tiles."""
         self._given, self._snapshot = Bundle(inputs), Snapshot(self.variables)
         self._count = math.prod(division.count for division in self.divisions.values())
         self._weights = self._snapshot.watched()
@@ -88,30 +94,30 @@ class Piecewise:
         return results.rebuild(outputs)
 
     def _cut(self, number: Any, parts: Sequence[tf.Tensor]) -> tuple[Piece, list[tf.Tensor]]:
-        piece = Piece(self.divisions, number)
+        tile = Piece(self.divisions, number)
         placements = _for_parts(self._given, self.input_placements)
-        return piece, [piece.take(*pair) for pair in zip(parts, placements, strict=True)]
+        return tile, [tile.take(*pair) for pair in zip(parts, placements, strict=True)]
 
     def _run(
-        self, piece: Piece, parts: Sequence[tf.Tensor], moments: Mapping[Statistic, Moments]
+        self, tile: Piece, parts: Sequence[tf.Tensor], moments: Mapping[Statistic, Moments]
     ) -> tuple[Bundle, dict[Statistic, tf.Tensor]]:
         self._rebuilt = self._given.rebuild(parts)
-        with self._snapshot.scope(self._seeds(piece.number if self.seeds_differ else 0)):
-            outputs, normalized = self.body(piece, self._rebuilt, moments)
+        with self._snapshot.scope(self._seeds(tile.number if self.seeds_differ else 0)):
+            outputs, normalized = self.body(tile, self._rebuilt, moments)
         return Bundle(outputs), normalized
 
     def _seeds(self, number: Any) -> dict[int, tf.Tensor]:
         return {
-            key: seed + tf.cast(number, seed.dtype) * tf.constant([0, _DRAWS_PER_PIECE], seed.dtype)
+            key: seed + tf.cast(number, seed.dtype) * tf.constant([0, _DRAWS_PER_TILE], seed.dtype)
             for key, seed in self._snapshot.seeds.items()
         }
 
     def _gather_moments(self, level: Sequence[Statistic]) -> None:
         def step(number: tf.Tensor, totals: list[Any]) -> list[Any]:
-            piece, parts = self._cut(number, self._given.parts)
-            _, normalized = self._run(piece, parts, self.moments)
+            tile, parts = self._cut(number, self._given.parts)
+            _, normalized = self._run(tile, parts, self.moments)
             return [
-                _merge_moments(total, piece, statistic, normalized[statistic])
+                _merge_moments(total, tile, statistic, normalized[statistic])
                 for statistic, total in zip(level, totals, strict=True)
             ]
 
@@ -128,10 +134,10 @@ class Piecewise:
         placements = _for_parts(results, self.output_placements)
 
         def step(number: tf.Tensor, wholes: list[tf.Tensor]) -> list[tf.Tensor]:
-            piece, parts = self._cut(number, self._given.parts)
-            made = self._run(piece, parts, self.moments)[0].parts
+            tile, parts = self._cut(number, self._given.parts)
+            made = self._run(tile, parts, self.moments)[0].parts
             return [
-                piece.add(whole, piece.keep_owned(part, placement), placement)
+                tile.add(whole, tile.keep_owned(part, placement), placement)
                 for whole, part, placement in zip(wholes, made, placements, strict=True)
             ]
 
@@ -157,20 +163,17 @@ class Piecewise:
         connected: list[bool] = []
 
         def step(number: tf.Tensor, totals: list[tf.Tensor]) -> list[tf.Tensor]:
-            piece, cut = self._cut(number, parts)
+            tile, cut = self._cut(number, parts)
             sources = [*(cut[index] for index in self._wanted), *self._weights.values()]
-            found = self._backpropagate(piece, cut, sources, gradients, moment_gradients)
+            found = self._backpropagate(tile, cut, sources, gradients, moment_gradients)
             connected[:] = [gradient is not None for gradient in found]
             return [
-                total if gradient is None else piece.add(total, tf.convert_to_tensor(gradient), at)
+                total if gradient is None else tile.add(total, tf.convert_to_tensor(gradient), at)
                 for total, gradient, at in zip(totals, found, placements, strict=True)
             ]
 
-        after = [
-            g
-            for g in (*gradients, *tf.nest.flatten(list(moment_gradients.values())))
-            if isinstance(g, tf.Tensor)
-        ]
+        awaited = (*gradients, *tf.nest.flatten(list(moment_gradients.values())))
+        after = [gradient for gradient in awaited if isinstance(gradient, tf.Tensor)]
         sources = [*(parts[index] for index in self._wanted), *self._weights.values()]
         totals = fold(self._count, step, [zeros_after(source, after=after) for source in sources])
         return [total if used else None for total, used in zip(totals, connected, strict=True)]
@@ -193,7 +196,7 @@ class Piecewise:
 
     def _backpropagate(
         self,
-        piece: Piece,
+        tile: Piece,
         parts: Sequence[tf.Tensor],
         sources: list[tf.Tensor],
         gradients: Sequence[tf.Tensor | None],
@@ -201,13 +204,13 @@ class Piecewise:
     ) -> list[Any]:
         with tf.GradientTape(watch_accessed_variables=False) as tape, ops_made("Softmax") as made:
             tape.watch(sources)
-            results, normalized = self._run(piece, parts, self.moments)
+            results, normalized = self._run(tile, parts, self.moments)
             targets = [tf.identity(part) for part in results.parts]
             normalized = {key: tf.identity(normalized[key]) for key in moment_gradients}
         placed = zip(targets, _for_parts(results, self.output_placements), strict=True)
         floats = [(target, at) for target, at in placed if target.dtype.is_floating]
         seeds = [
-            (target, piece.keep_owned(piece.take(tf.convert_to_tensor(gradient), at), at))
+            (target, tile.keep_owned(tile.take(tf.convert_to_tensor(gradient), at), at))
             for (target, at), gradient in zip(floats, gradients, strict=True)
             if gradient is not None
         ]
@@ -218,7 +221,7 @@ class Piecewise:
                 for vector in (self.moments[statistic][0], d_mean, 2 * d_variance)
             )
             gradient = shift / elements + slope / elements * (tf.cast(x, mean.dtype) - mean)
-            seeds.append((x, piece.keep_owned(tf.cast(gradient, x.dtype), statistic.placement)))
+            seeds.append((x, tile.keep_owned(tf.cast(gradient, x.dtype), statistic.placement)))
         incoming = after_softmaxes(made, [gradient for _, gradient in seeds])
         return list(gradients_of(tape, zip((t for t, _ in seeds), incoming, strict=True), sources))
 
@@ -229,17 +232,17 @@ def _for_parts(bundle: Bundle, placements: Sequence[Placement]) -> list[Placemen
 
 
 def _merge_moments(
-    totals: tuple[tf.Tensor, tf.Tensor, tf.Tensor], piece: Piece, statistic: Statistic, x: tf.Tensor
+    totals: tuple[tf.Tensor, tf.Tensor, tf.Tensor], tile: Piece, statistic: Statistic, x: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
     """Chan's pairwise update, which stays accurate when the mean dwarfs the spread."""
     elements, mean, squares = totals
     x, rank, placement = tf.cast(x, mean.dtype), x.shape.rank, statistic.placement
-    axes, mask = statistic.other_axes(rank), piece.owned(x, placement)
+    axes, mask = statistic.other_axes(rank), tile.owned(x, placement)
     count = math.prod(tf.cast(size_of(x, axis), mean.dtype) for axis in axes)
     if mask is not None:
         count = tf.round(count * tf.reduce_mean(tf.cast(mask, mean.dtype)))
-    own_mean = tf.math.divide_no_nan(tf.reduce_sum(piece.keep_owned(x, placement), axes), count)
+    own_mean = tf.math.divide_no_nan(tf.reduce_sum(tile.keep_owned(x, placement), axes), count)
     deviations = tf.math.squared_difference(x, statistic.spread(own_mean, rank))
-    own_squares = tf.reduce_sum(piece.keep_owned(deviations, placement), axes)
+    own_squares = tf.reduce_sum(tile.keep_owned(deviations, placement), axes)
     share, gap = tf.math.divide_no_nan(count, elements + count), own_mean - mean
     return elements + count, mean + gap * share, squares + own_squares + gap**2 * elements * share

@@ -1,6 +1,6 @@
-"""The geometry of equal-sized windows over a stretch of spatially local layers.
+"""The geometry of equal-sized windows, or tiles, over a block of spatially local layers.
 
-On one axis, every tensor of the stretch is measured in common units: a unit is `unit` of its
+On one axis, every tensor of the block is measured in common units: a unit is `unit` of its
 positions, so shifting the input by one unit shifts every tensor by a whole number of positions.
 A window leaves `slack` units off each tensor and starts between 0 and `slack`. Its size is then
 congruent to the whole's under every stride, so the layers pad it exactly as they pad the whole.
@@ -35,11 +35,11 @@ class ReceptiveField:
 
 @dataclass(frozen=True)
 class Link:
-    """A node of the stretch. Its inputs all have the same size."""
+    """A node of the block. Its inputs all have the same size."""
 
     inputs: tuple[int, ...]
     output: int
-    reach: ReceptiveField
+    field: ReceptiveField
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,8 @@ class Extent:
 
 @dataclass(frozen=True)
 class Division:
+    """How one axis is cut into windows."""
+
     count: Size  # of windows
     step: Size  # units between their starts. The last ones are shifted inwards.
     slack: Size
@@ -104,14 +106,14 @@ def measure(links: Sequence[Link], sizes: Mapping[int, Size]) -> dict[int, Exten
         return None
     extents = {value_id: Extent(size, units[value_id]) for value_id, size in sizes.items()}
     for link in links:
-        reach, inputs = link.reach, [extents[value_id] for value_id in link.inputs]
-        lead = max(extent.lead for extent in inputs) * reach.up + reach.lead
-        trail = max(extent.trail for extent in inputs) * reach.up + reach.trail
+        field, inputs = link.field, [extents[value_id] for value_id in link.inputs]
+        lead = max(extent.lead for extent in inputs) * field.up + field.lead
+        trail = max(extent.trail for extent in inputs) * field.up + field.trail
         extents[link.output] = Extent(
-            (inputs[0].size * reach.up + reach.grow) // reach.down,
+            (inputs[0].size * field.up + field.grow) // field.down,
             units[link.output],
-            max(0, -(-lead // reach.down)),
-            max(0, -(-trail // reach.down)),
+            max(0, -(-lead // field.down)),
+            max(0, -(-trail // field.down)),
         )
     return extents
 
@@ -132,7 +134,7 @@ def divide(extents: Iterable[Extent], most: int) -> Division:
 def _units(links: Sequence[Link]) -> dict[int, int] | None:
     neighbours: dict[int, list[tuple[int, Fraction]]] = {}
     for link in links:
-        ratio = Fraction(link.reach.up, link.reach.down)
+        ratio = Fraction(link.field.up, link.field.down)
         for value_id in link.inputs:
             neighbours.setdefault(value_id, []).append((link.output, ratio))
             neighbours.setdefault(link.output, []).append((value_id, 1 / ratio))

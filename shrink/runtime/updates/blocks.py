@@ -12,15 +12,15 @@ from shrink.internals.tf_api import tracing_for_xla
 from shrink.runtime.tiling.grid import as_index, indices, loop
 from shrink.runtime.updates.rules import Gradient, Rule
 
-# A block is this share of its weight, so that its handful of temporaries stay small beside it...
+# A weight is cut into this many blocks, so that a block's temporaries stay small...
 _BLOCKS = 32
-# ...but is worth a kernel's launch, and no more than 16 MB of float32.
+# ...but a block must be worth a kernel's launch, and no more than 16 MB of float32.
 _FEWEST_ELEMENTS, _MOST_ELEMENTS = 2**16, 2**22
 
 
 @dataclass(frozen=True)
 class RowBlock:
-    """A stretch of the first axis."""
+    """Consecutive rows of a weight."""
 
     start: Any  # an integer or a scalar tensor
     count: int
@@ -118,7 +118,7 @@ def update_in_blocks(
     rule: Rule,
     *,
     decay: tf.Tensor | None = None,
-    after: tf.Tensor | None = None,
+    after: tf.Tensor,
 ) -> tf.Tensor:
     """Take one step. `gradient` gets the rows and their weights; `decay` is the share to drop.
 
@@ -140,7 +140,7 @@ def update_in_blocks(
         with tf.control_dependencies([block]):
             return tf.identity(0.0)
 
-    done = sum_over_blocks(variable.shape, visit, tf.constant(0.0) if after is None else after)
+    done = sum_over_blocks(variable.shape, visit, after)
     if variable.shape and block_rows(variable.shape) < variable.shape[0]:
         for store in stores:
             store.close()
@@ -165,3 +165,10 @@ def map_values(function: Callable[[tf.Tensor], tf.Tensor], gradient: Any) -> Any
     if isinstance(gradient, tf.IndexedSlices):
         return tf.IndexedSlices(function(gradient.values), gradient.indices, gradient.dense_shape)
     return function(gradient)
+
+
+def scaled(gradient: Any, factor: tf.Tensor) -> Any:
+    """A dense or sparse gradient times `factor`. None stays None."""
+    if gradient is None:
+        return None
+    return map_values(lambda values: values * tf.cast(factor, values.dtype), gradient)
