@@ -1,4 +1,4 @@
-"""The graphics card: the one in sight or one by name, and how much of it TensorFlow gets."""
+"""The graphics card: this machine's or a named one, and how much of it TensorFlow gets."""
 
 import dataclasses
 import re
@@ -17,8 +17,8 @@ _SMALL_LIBRARY_MIB = 225  # ...or this much, where less than 2 GiB is free
 # The newest cards of 4 and 6 GB have capability 8. From 8 GB up, there are newer ones.
 _NEWEST = {4 * 10**9: 8, 8 * 10**9: 9}
 _LEAST_CUDA_BYTES = 600_000_000  # of a budget below any recent card's size
-_FULL_BYTES = 256 * _MIB
-_BUSY_SHARE = 0.25  # a desktop takes less, and takes it for good
+_FULL_BYTES = 256 * _MIB  # a busy card that leaves a smaller pool is full
+_BUSY_SHARE = 0.25  # held by other processes; a desktop's display takes less than this
 _SAME_SIZE = 1.1  # a budget may be in GiB, and a card has a little less than its box says
 _DRIVER_SECONDS = 45
 
@@ -38,10 +38,12 @@ _NAMED = {
 
 @dataclass(frozen=True)
 class Card:
+    """An NVIDIA GPU. Its pool is the memory that TensorFlow's allocator has, or would get."""
+
     name: str
     total_bytes: int
     capability: int  # the major number
-    pool_bytes: int | None = None  # what TensorFlow's allocator has, or would get. None if absent.
+    pool_bytes: int | None = None  # None for a named card, which need not be in this machine
     taken_bytes: int = 0  # by other processes, while this one has no pool
 
     @property
@@ -57,8 +59,8 @@ class Card:
         return budget <= _SAME_SIZE * self.total_bytes
 
     def why_busy(self) -> str:
-        sizes = map(format_size, (self.taken_bytes, self.total_bytes))
-        return "other processes hold {} of the {}".format(*sizes) + f" on this {self.name}"
+        taken, total = format_size(self.taken_bytes), format_size(self.total_bytes)
+        return f"other processes hold {taken} of the {total} on this {self.name}"
 
     def refusal(self) -> InputError:
         return InputError(
@@ -98,7 +100,7 @@ def named(name: str) -> Card:
 
 
 def in_sight() -> Card | None:
-    """The first card that this process uses, or else that its workers would."""
+    """The first card that this process uses, or else the first that its workers would use."""
     import tensorflow as tf
 
     from shrink.internals import tf_api
@@ -106,19 +108,25 @@ def in_sight() -> Card | None:
     visible = tf.config.get_visible_devices("GPU")
     index = int(visible[0].name.rpartition(":")[2]) if visible else 0
     has_pool = bool(visible) and tf_api.is_started()
-    found = run_in_worker("shrink.driver:describe", index, not has_pool, seconds=_DRIVER_SECONDS)
+    card = _from_driver(index, read_free=not has_pool)
+    if card is None or not visible:
+        return card
+    if card.is_full:  # TensorFlow would fail to start, and then hang
+        raise card.refusal()
+    return dataclasses.replace(card, pool_bytes=own_pool_bytes(), taken_bytes=0)
+
+
+def _from_driver(index: int, *, read_free: bool) -> Card | None:
+    """With `read_free`, the card has the pool that a new TensorFlow process would get."""
+    found = run_in_worker("shrink.driver:describe", index, read_free, seconds=_DRIVER_SECONDS)
     if found is None:
         return None
     name, total, capability, free = found
-    if not has_pool:
-        libraries = _SMALL_LIBRARY_MIB if free < 2 * _GIB else _library_mib(capability)
-        pool, taken = max(free - libraries * _MIB, 0), max(total - free - _CONTEXT_BYTES, 0)
-        card = Card(name, total, capability, pool, taken)
-        if not visible:
-            return card
-        if card.is_full:  # TensorFlow would fail to start, and then hang
-            raise card.refusal()
-    return Card(name, total, capability, own_pool_bytes())
+    if not read_free:
+        return Card(name, total, capability)
+    libraries = _SMALL_LIBRARY_MIB if free < 2 * _GIB else _library_mib(capability)
+    pool, taken = max(free - libraries * _MIB, 0), max(total - free - _CONTEXT_BYTES, 0)
+    return Card(name, total, capability, pool, taken)
 
 
 def own_pool_bytes() -> int:
@@ -132,7 +140,7 @@ def own_pool_bytes() -> int:
 
 
 def allocated_bytes(device: str = "GPU:0", figure: Literal["current", "peak"] = "current") -> int:
-    """By this process's allocator."""
+    """The bytes in use in this process's allocator, now or at their peak."""
     import tensorflow as tf
 
     try:
@@ -165,12 +173,12 @@ def resolve_budget(budget: Any, card: Card | None) -> int:
         raise card.refusal()
     if card.pool_bytes is None:
         return card.total_bytes
-    # A pool may be limited by its user, and then the budget is what goes with it.
+    # With a `memory_limit`, the budget is the limited pool plus what CUDA takes beside it.
     return min(card.pool_bytes + _cuda_bytes(card.capability), card.total_bytes - card.taken_bytes)
 
 
 def budget_if_any(budget: Any, card: Card | None) -> int | None:
-    """For an estimate, which can do without one."""
+    """As `resolve_budget`, but None if there is neither a budget nor a usable card."""
     has_default = card is not None and not card.is_full
     return resolve_budget(budget, card) if budget is not None or has_default else None
 
@@ -178,18 +186,20 @@ def budget_if_any(budget: Any, card: Card | None) -> int | None:
 def pool_for(budget: int, card: Card | None) -> int:
     """How much of `budget` TensorFlow's allocator gets.
 
-    Between the sizes that cards come in, it is no more than at the next size up.
+    Without a card, the generation is guessed from the budget, since larger cards are usually
+    newer. The result never falls as the budget grows.
     """
     if card is not None and card.pool_bytes is not None and not card.holds(budget):
         card = None
     generations = {min(_NEWEST): card.capability} if card else _NEWEST
     pools = [max(budget, size) - _cuda_bytes(major) for size, major in generations.items()]
-    if card is not None and card.pool_bytes is None and card.holds(budget):
-        pools.append(card.total_bytes - _cuda_bytes(card.capability))
-    if card is not None and card.pool_bytes is not None:
+    if card is not None and card.holds(budget):
         # A budget beyond what a busy card has left is for when it is free again.
         is_for_later = card.is_busy and budget > card.total_bytes - card.taken_bytes
-        pools += [] if is_for_later else [card.pool_bytes]
+        if card.pool_bytes is None:
+            pools.append(card.total_bytes - _cuda_bytes(card.capability))
+        elif not is_for_later:
+            pools.append(card.pool_bytes)
     return min(budget - _LEAST_CUDA_BYTES, *pools)
 
 
@@ -204,8 +214,8 @@ def alerts(budget: int, card: Card | None) -> list[str]:
         if card.pool_bytes is None or card.pool_bytes > (1 - _BUSY_SHARE) * usual:
             return []
         return [
-            f"TensorFlow got only {format_size(card.pool_bytes)} of this {card.name}, for other "
-            "processes or a memory_limit, so the plan is for that."
+            f"TensorFlow got only {format_size(card.pool_bytes)} of this {card.name}, because of "
+            "other processes or a memory_limit, so the plan is for that much."
         ]
     fits = budget <= card.total_bytes - card.taken_bytes
     outcome = "so the plan is for the rest" if fits else "and the plan needs some of that"

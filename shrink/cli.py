@@ -42,6 +42,7 @@ def _options(*decorators: Any) -> Callable[[Any], Any]:
 
 
 _option = click.option
+_DEVICES = click.Choice(["auto", "cpu", "gpu"])
 _MODEL = _options(
     click.argument("model"),
     _option("--input-shape", metavar="420,540,1", help="One sample's shape, where it is free."),
@@ -53,12 +54,7 @@ _MODEL = _options(
 )
 _WORKLOAD = _options(
     _option("--batch-size", type=int, help="Over all replicas.  [default: 32]"),
-    _option(
-        "--device",
-        type=click.Choice(["auto", "cpu", "gpu"]),
-        default="auto",
-        help="gpu works without one.",
-    ),
+    _option("--device", type=_DEVICES, default="auto", help="Planning for gpu needs no GPU."),
     _option("--card", metavar="NAME", help='Plan for this card, such as "RTX 3060".'),
     _option("--mode", type=click.Choice(["train", "infer"]), default="train", show_default=True),
     _option("--reserve", metavar="SIZE", help="Held back for fragmentation and CUDA."),
@@ -139,12 +135,7 @@ def estimate(model: str, budget: str | None, as_json: bool, **given: Any) -> Non
     type=click.Choice(["float32", "float16", "int8"]),
     help="[default: float32, or as planned for inference]",
 )
-@_option(
-    "--device",
-    type=click.Choice(["auto", "cpu", "gpu"]),
-    default="auto",
-    help="Where the file will run. It decides the form of int8.",
-)
+@_option("--device", type=_DEVICES, default="auto", help="Where the file runs. It affects int8.")
 @_QUALITY
 @_option("--out", type=Path, metavar="FILE", help="[default: NAME.onnx]")
 @_FORCE
@@ -175,7 +166,7 @@ def _show(answer: str | dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def _working() -> Iterator[tuple[Any, Callable[[str], None]]]:
-    with _others_silenced() as terminal, progress(True, terminal) as say:
+    with _output_silenced() as terminal, progress(True, terminal) as say:
         from shrink import commands
 
         commands.leave_the_gpu_to_workers()
@@ -183,8 +174,8 @@ def _working() -> Iterator[tuple[Any, Callable[[str], None]]]:
 
 
 @contextlib.contextmanager
-def _others_silenced() -> Iterator[TextIO]:
-    """TensorFlow writes to the file descriptors themselves, and a builder may print."""
+def _output_silenced() -> Iterator[TextIO]:
+    """Discard what TensorFlow and the user's code print, and give the real standard error."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ["KERAS_BACKEND"] = "tensorflow"
     streams = (sys.stdout, sys.stderr)

@@ -88,7 +88,7 @@ def staged_file(path: Path, *, force: bool) -> Iterator[tuple[Path, Path]]:
             (fresh := stage / "new").mkdir()
             yield fresh / path.name, stage
             with staging.turn(directory):
-                # Weights without their graph may serve one that the user has renamed.
+                # Keep a lone .data file: it may belong to an ONNX file that the user has renamed.
                 names = [data] if path.exists() or (fresh / data).exists() else []
                 names.append(path.name)
                 taken = [directory / name for name in names if (directory / name).exists()]

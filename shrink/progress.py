@@ -12,8 +12,16 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 @contextlib.contextmanager
 def progress(verbose: bool, stream: TextIO | None = None) -> Iterator[Callable[[str], None]]:
-    """Gives a function to call with each new activity."""
-    stream = stream or sys.stderr
+    """Gives a function to call with each new activity. A log gets one line for all planning."""
+    stream, shown = stream or sys.stderr, ""
+
+    def print_stage(message: str) -> None:
+        nonlocal shown
+        stage = "Planning" if message.startswith("Planning") else message
+        if stage != shown:
+            shown = stage
+            print(f"shrink: {stage}", file=stream, flush=True)
+
     with _without_retracing_warnings():
         if not verbose:
             yield lambda message: None
@@ -25,20 +33,7 @@ def progress(verbose: bool, stream: TextIO | None = None) -> Iterator[Callable[[
                 task = bar.add_task("Opening the model")
                 yield lambda message: bar.update(task, description=message)
         else:
-            yield _Lines(stream).say
-
-
-class _Lines:
-    """For logs and notebooks: one line for each stage."""
-
-    def __init__(self, stream: TextIO) -> None:
-        self._stream, self._stage = stream, ""
-
-    def say(self, message: str) -> None:
-        stage = "Planning" if message.startswith("Planning") else message
-        if stage != self._stage:
-            self._stage = stage
-            print(f"shrink: {stage}", file=self._stream, flush=True)
+            yield print_stage
 
 
 @contextlib.contextmanager

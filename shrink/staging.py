@@ -1,8 +1,8 @@
-"""Hidden folders beside an output, and the moves from there that survive other runs and a kill.
+"""Atomic replacement of output files, safe against concurrent runs and against being killed.
 
-A run holds a lock in its stage, which the system releases when the run dies, and not when it is
-stopped. Runs take turns to replace a directory's files, and write a journal first. So a journal
-that a run finds in its turn belongs to a swap that was cut short.
+A run writes into a hidden folder beside the output, its stage, and holds a lock there until it
+dies. To replace files it takes the directory's lock (its `turn`) and writes a journal first. So a
+journal that another run finds under that lock belongs to an interrupted swap, which it undoes.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ _TURN, _LOCK, _JOURNAL = ".shrink-lock", "lock", "swap.json"
 
 @contextlib.contextmanager
 def stage_in(directory: Path) -> Iterator[Path]:
-    """A private folder that goes when the block ends, or else with `clear_dead`."""
+    """A private folder, removed when the block ends or, after a kill, by `clear_dead`."""
     while True:
         stage = directory.absolute() / f".shrink-{uuid.uuid4().hex}"
         lock = FileLock(stage / _LOCK, blocking=False)
@@ -32,7 +32,7 @@ def stage_in(directory: Path) -> Iterator[Path]:
             try:
                 lock.acquire()
             except (Timeout, FileNotFoundError):
-                continue  # another run met it without its lock, and is clearing it
+                continue  # another run found it unlocked, and is clearing it
             yield stage
             return
         finally:
@@ -106,7 +106,7 @@ def set_aside(folder: Path, like: Path) -> Path:
 
 
 def renamed_if_free(folder: Path, place: Path) -> bool:
-    """Needs no turn, since a folder is never renamed onto one that holds anything."""
+    """Rename unless `place` exists. No lock is needed: a rename never replaces a full folder."""
     if os.path.lexists(place):
         return False
     try:
@@ -119,7 +119,7 @@ def renamed_if_free(folder: Path, place: Path) -> bool:
 
 
 def _undo(stage: Path) -> None:
-    """Safe to repeat, and leaves alone whatever the user has put in the directory since."""
+    """Roll back a swap. It is safe to repeat, and keeps files that the user has added since."""
     directory, new, old = stage.parent, stage / "new", stage / "old"
     journal = json.loads((stage / _JOURNAL).read_text(encoding="utf-8"))
     for name, fingerprint in reversed(journal.items()):
@@ -139,7 +139,7 @@ def _fingerprint(file: Path) -> list[int] | None:
 
 
 def _stages(directory: Path) -> list[Path]:
-    """This user's only: another's journal has no say over our files."""
+    """The stages that this user owns. Another user's journal must not move our files."""
     found = []
     for path in directory.glob(".shrink-*"):
         with contextlib.suppress(OSError):
@@ -154,7 +154,7 @@ def _unfinished(directory: Path) -> list[Path]:
 
 
 def _remove(stage: Path, lock: FileLock) -> None:
-    """The lock's file goes last, so that a run that is killed in here is cleared up too."""
+    """Delete a stage, the lock's file last, so that `clear_dead` can finish after a kill."""
     holds_results = os.path.exists(stage / _JOURNAL)
     try:
         if lock.is_locked and not holds_results:

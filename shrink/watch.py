@@ -5,20 +5,21 @@ import itertools
 import warnings
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import keras
 import psutil
 import tensorflow as tf
 
+from shrink.card import allocated_bytes
 from shrink.runtime.model import plan_of
 from shrink.sizes import format_size, parse_size
 
-# Counting Python's objects takes a tenth of a second, so counts come ever further apart.
+# Counting Python's objects takes a tenth of a second, so the gap between counts keeps growing.
 _FIRST_GAP, _SPACING = 3, 1.25
 _INTERVALS = 4  # growth is steady when it goes on through this many
-_LEAST_TENSOR_BYTES = 1000  # a step: keeping each step's loss is harmless
-_LEAST_UNEXPLAINED_BYTES = 16e6  # an interval: allocators grow a little by themselves
+_LEAST_TENSOR_BYTES = 1000  # per step; keeping each step's loss is harmless
+_LEAST_UNEXPLAINED_BYTES = 16e6  # per interval; allocators grow a little by themselves
 
 
 @dataclass(frozen=True)
@@ -150,7 +151,7 @@ class MemoryWatch(keras.callbacks.Callback):
                     break
 
     def _growth(self, name: str, least: float = 1) -> float:
-        """The rise a step, or 0 if it has paused or is levelling off."""
+        """The growth per step, or 0 if it has paused or is levelling off."""
         rates = []
         for before, after in itertools.pairwise(self._censuses):
             rise = getattr(after, name) - getattr(before, name)
@@ -201,15 +202,11 @@ def _counted_devices() -> list[str]:
     """The cards, or else the CPU if its allocator keeps count."""
     if cards := tf.config.list_logical_devices("GPU"):
         return [card.name for card in cards]
-    try:
-        return ["CPU:0"] if tf.config.experimental.get_memory_info("CPU:0")["peak"] else []
-    except ValueError:
-        return []
+    return ["CPU:0"] if allocated_bytes("CPU:0", "peak") else []
 
 
-def _device_bytes(figure: str) -> int:
-    counts = (tf.config.experimental.get_memory_info(name)[figure] for name in _counted_devices())
-    return int(max(counts, default=0))
+def _device_bytes(figure: Literal["current", "peak"]) -> int:
+    return max((allocated_bytes(name, figure) for name in _counted_devices()), default=0)
 
 
 def _process_bytes() -> int:

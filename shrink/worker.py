@@ -26,7 +26,7 @@ import psutil
 
 from shrink.errors import ShrinkError, first_line
 
-# Neither the card nor a cap that the parent has on the CPU's allocator.
+# Hides the GPU from a worker, and lifts any cap that the parent has on the CPU's allocator.
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1", "TF_CPU_ALLOCATOR_USE_BFC": "false"}
 _LONGEST_SECONDS = 3600
 _PR_SET_PDEATHSIG = 1
@@ -42,7 +42,7 @@ class WorkerError(ShrinkError):
 
 
 class WorkerTimeout(WorkerError):
-    pass
+    """The worker ran out of time, and was killed."""
 
 
 def run_in_worker(
@@ -101,7 +101,7 @@ def _exit_with_parent(parent: int) -> None:
                 time.sleep(0.5)
         os._exit(1)
 
-    if sys.platform == "linux":  # no thread runs while TensorFlow hangs with Python's lock
+    if sys.platform == "linux":  # no thread runs while TensorFlow hangs with the GIL
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     threading.Thread(target=wait, daemon=True).start()
 

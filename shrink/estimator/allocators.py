@@ -17,9 +17,9 @@ def pad_as_bfc(trace: MemoryTrace) -> None:
     """Set each buffer's padding as TensorFlow's best-fit-with-coalescing allocator would.
 
     It takes the smallest free chunk that fits, and splits it only if the rest is as large as the
-    request, or 128 MiB. `trace.region` becomes the least region whose free end is always split.
+    request, or 128 MiB. `trace.region` becomes the smallest pool whose last chunk is always split.
     """
-    buffers = [buffer for buffer in trace.buffers if buffer.bytes and buffer.pieces == 1]
+    buffers = [buffer for buffer in trace.buffers if buffer.bytes and buffer.allocations == 1]
     events = [(buffer.start, index, True) for index, buffer in enumerate(buffers)]
     events += [(b.end, index, False) for index, b in enumerate(buffers) if b.end <= trace.now]
     by_size: list[tuple[int, int]] = [(2**60, 0)]
@@ -58,20 +58,21 @@ def pad_as_bfc(trace: MemoryTrace) -> None:
 
 
 def resident_padding(sizes: Iterable[int]) -> int:
-    """What the variables of a step take beyond their bytes.
+    """The padding of a step's variables: as much again as the largest one below 128 MiB.
 
-    An initializer's temporaries leave a hole of twice its weight, of which a bias takes the start.
-    The next variable of that size is then given all the rest.
+    An initializer's temporaries leave a hole of twice the weight's size. Once a bias has taken its
+    start, the rest is too small to split, so the next variable of the weight's size gets all of it.
     """
     return max((size for size in sizes if size < _BFC_LARGEST_WASTE), default=0)
 
 
 def unforeseen_padding(trace: MemoryTrace) -> int:
-    """Two equal neighbours leave a hole, and if any small request takes its start, a third gets all
-    the rest. That depends on the order of small requests, so it is taken to happen once.
+    """Padding for one activation, which `pad_as_bfc` may miss since it depends on small requests.
+
+    Two freed neighbours of one size leave a hole. If a small request takes its start, a third
+    buffer of that size gets all the rest.
     """
-    totals = trace.totals()
-    alive = set(trace.alive_at(totals.index(max(totals)))) - set(trace.arguments)
+    alive = set(trace.alive_at(trace.peak_tick())) - set(trace.arguments)
     counts = Counter(buffer.bytes for buffer in alive if buffer.bytes < _BFC_LARGEST_WASTE)
     largest = max((size for size, count in counts.items() if count >= 3), default=0)
     return max(largest - sum(buffer.padding for buffer in alive), 0)

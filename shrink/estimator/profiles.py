@@ -13,7 +13,7 @@ Device = Literal["cpu", "gpu"]
 # For fragmentation and the estimator's error.
 _RESERVE_SHARE = {"cpu": 0.20, "gpu": 0.07}
 # Unlike a GPU's, a capped CPU's allocator grows by regions, which never merge.
-_PIECEMEAL_SHARE = 1 / 3
+_CAPPED_CPU_SHARE = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,8 @@ class Profile:
     cores: int  # threads within one kernel
     flops_per_second: float
     bytes_per_second: float
-    op_overhead_seconds: float
-    iteration_overhead_seconds: float
+    op_overhead_seconds: float = 5e-6
+    iteration_overhead_seconds: float = 2e-5  # of a loop
 
     @property
     def unfolds(self) -> bool:
@@ -36,14 +36,14 @@ class Profile:
         return self.device == "cpu" and not (self.xla or self.onednn)
 
 
-# A mid-range card. It has one compute stream, and a loop's condition goes through the host.
-_GPU = Profile("gpu", True, False, 1, 1, 2e13, 6e11, 5e-6, 2e-5)
+# A mid-range card. It has one compute stream.
+_GPU = Profile("gpu", True, False, 1, 1, flops_per_second=2e13, bytes_per_second=6e11)
 
 
 def profile_for(device: str, *, jit_compile: bool) -> Profile:
     """The profile of this machine's CPU, or of an NVIDIA GPU."""
     if device == "gpu":
-        return _GPU if jit_compile else dataclasses.replace(_GPU, xla=False)
+        return dataclasses.replace(_GPU, xla=bool(jit_compile))
     if device != "cpu":
         raise InputError(f"The device must be 'cpu' or 'gpu', but is {device!r}.")
     from shrink.internals.tf_api import uses_onednn
@@ -57,8 +57,6 @@ def profile_for(device: str, *, jit_compile: bool) -> Profile:
         cores=cores,
         flops_per_second=4e10 * cores,
         bytes_per_second=min(5e9 * cores, 5e10),
-        op_overhead_seconds=5e-6,
-        iteration_overhead_seconds=2e-5,
     )
 
 
@@ -66,14 +64,14 @@ def default_reserve(device: str, budget: int, card: Card | None = None) -> int:
     """The bytes of `budget` to hold back. docs/estimator.md gives the reasons."""
     if device == "gpu":
         pool = pool_for(budget, card)
-        # A `memory_limit` can make the pool a small part of the budget.
+        # The share is of twice the pool at most, since a `memory_limit` can make the pool tiny.
         return int(budget - pool + _RESERVE_SHARE[device] * min(budget, 2 * max(pool, 0)))
-    is_pretend_card = "TF_CPU_BFC_MEM_LIMIT_IN_MB" in os.environ
-    return int((_PIECEMEAL_SHARE if is_pretend_card else _RESERVE_SHARE[device]) * budget)
+    is_capped = "TF_CPU_BFC_MEM_LIMIT_IN_MB" in os.environ
+    return int((_CAPPED_CPU_SHARE if is_capped else _RESERVE_SHARE[device]) * budget)
 
 
 def guarded_peak(device: str, peak: int, margin: int) -> int:
-    """What to plan for, so that the default reserve's share also covers `margin`."""
+    """`peak`, raised by as much of `margin` as the default reserve does not cover."""
     return max(peak, int((1 - _RESERVE_SHARE[device]) * (peak + margin)))
 
 

@@ -24,6 +24,8 @@ _NOT_A_LAYER = re.compile(r"(gradient_tape|gradients|while|cond|(Stateful)?Parti
 
 @dataclass(frozen=True)
 class LiveTensor:
+    """A tensor that is alive at the peak. `part` is one of `PARTS`."""
+
     layer: str
     op: str
     shape: Shape
@@ -34,17 +36,19 @@ class LiveTensor:
 
 @dataclass(frozen=True)
 class Simulation:
+    """The estimate for one step: its peak, what makes up that peak, and its time."""
+
     peak_bytes: int
     parts: dict[str, int]  # sums to the peak
     live: tuple[LiveTensor, ...]  # at the peak, largest first
-    timeline: tuple[int, ...]
+    timeline: tuple[int, ...]  # the bytes in use over the step
     seconds: float  # for ratios only
-    margin_bytes: int  # that the allocator or the compiler may take beyond the peak
+    margin_bytes: int  # what the allocator or the compiler may take beyond the peak
 
 
 @dataclass(frozen=True)
 class LayerMemory:
-    """What one layer keeps for its backward pass, and takes in passing."""
+    """The residuals that one layer keeps for its backward pass, and its temporary memory."""
 
     needed_arguments: frozenset[int]  # read by the backward pass; incoming gradients too
     needed_results: frozenset[int]
@@ -57,7 +61,7 @@ class LayerMemory:
 
 @contextlib.contextmanager
 def without_collection() -> Iterator[None]:
-    # Many small objects set off full collections, which take long in a process with TensorFlow.
+    """Pause the garbage collector, whose full collections are slow in a process with TensorFlow."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -93,8 +97,7 @@ def simulate(
         state = (value.bytes for value, part in resident.items() if part == "optimizer")
         trace.gaps += resident_padding(state)
 
-    totals = trace.totals()
-    peak = max(range(len(totals)), key=totals.__getitem__)
+    totals, peak = trace.totals(), trace.peak_tick()
     parts, live = dict.fromkeys(PARTS, 0), []
     parts["scratch"] = trace.gaps
     for buffer in trace.alive_at(peak):
@@ -109,10 +112,10 @@ def simulate(
     live.sort(key=lambda tensor: tensor.bytes, reverse=True)
     stride = -(-len(totals) // _TIMELINE_POINTS)
     timeline = tuple(max(totals[i : i + stride]) for i in range(0, len(totals), stride))
-    listed = sum(buffer.bytes for buffer in trace.alive_at(peak) if buffer.pieces > 1)
+    listed = sum(buffer.bytes for buffer in trace.alive_at(peak) if buffer.allocations > 1)
     margin = max(0, trace.region + listed - totals[peak])  # the region leaves out lists' elements
     if any(node.type == "XlaOptimizationBarrier" for node in program.walk()):
-        # Such a step holds few tensors, and XLA's fusions may well keep one more than ours.
+        # A checkpointed step holds few tensors, and the real XLA may keep one more than this model.
         temporaries = set(trace.alive_at(peak)) - set(trace.arguments)
         margin = max([margin, *(buffer.bytes for buffer in temporaries)])
     return Simulation(totals[peak], parts, tuple(live), timeline, sum(trace.seconds), margin)
@@ -123,7 +126,7 @@ def split_step(function: Any, boundary: int, profile: Profile) -> LayerMemory:
     program = read_function(function, xla=profile.xla, boundary=boundary)
     given = len(program.arguments) - len(function.captured_inputs)
     trace = _run(program, profile)
-    turn = trace.now if trace.boundary is None else trace.boundary
+    turn = trace.now if trace.boundary is None else trace.boundary  # where the backward pass starts
 
     def needed(buffer: Buffer | None) -> bool:
         return buffer is not None and buffer.start < turn <= buffer.last_read

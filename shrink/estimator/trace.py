@@ -9,15 +9,17 @@ from shrink.estimator.program.nodes import Value
 
 @dataclass(eq=False, slots=True)
 class Buffer:
+    """One allocation. Operations that work in place make it hold several values in turn."""
+
     bytes: int
-    value: Value  # the first that it holds
+    value: Value  # the first value that it holds
     part: str = ""  # a key of Simulation.parts; empty where the value's origin decides it
-    pieces: int = 1  # separate allocations, as the elements of a list are
+    allocations: int = 1  # more than one if it stands for all the elements of a list
     start: int = 0
     end: int = 2**62
     padding: int = 0
     last_read: int = -1
-    holders: int = 0
+    references: int = 0
     contents: tuple["Buffer", ...] = ()  # what a list keeps alive
     overwrites: tuple[tuple[int, Value], ...] = ()  # when it took another value, and which
 
@@ -27,15 +29,15 @@ class Buffer:
 
 @dataclass
 class MemoryTrace:
-    """Time is counted in ticks. A buffer is alive from its `start` until before its `end`."""
+    """The buffers of one simulated run. A buffer is alive from tick `start` until before `end`."""
 
     buffers: list[Buffer] = field(default_factory=list)
     arguments: list[Buffer] = field(default_factory=list)
     results: list[Buffer | None] = field(default_factory=list)
     now: int = 1
     boundary: int | None = None  # the first tick of the backward nodes
-    gaps: int = 0  # bytes between buffers that are held all the while
-    region: int = 0  # that the allocator needs, with the holes that it leaves
+    gaps: int = 0  # unusable bytes between buffers, counted at every tick
+    region: int = 0  # the size of the pool that the allocator needs, holes included
     seconds: list[float] = field(default_factory=lambda: [0.0, 0.0])  # forward and backward
 
     def tick(self) -> int:
@@ -74,3 +76,6 @@ class MemoryTrace:
 
     def peak(self) -> int:
         return max(self.totals())
+
+    def peak_tick(self) -> int:
+        return self.totals().index(self.peak())

@@ -20,7 +20,7 @@ from shrink.internals.patching import Patch
 
 # Keras 3.13 hides this module behind its function of the same name.
 rnn = importlib.import_module("keras.src.backend.tensorflow.rnn")
-_gpu_in_sight = Patch(rnn, "_is_gpu_available")
+_gpu_available = Patch(rnn, "_is_gpu_available")
 
 
 def share_storage(variable: keras.Variable, source: keras.Variable) -> None:
@@ -66,12 +66,12 @@ def all_layers(operation: Any) -> list[keras.Layer]:
 
 
 def stateless_scope() -> Any:
-    """The innermost one, or None."""
+    """The innermost `keras.StatelessScope`, or None."""
     return get_stateless_scope()
 
 
 def stored_dtype(variable: keras.Variable) -> str:
-    """Its `dtype` is another one wherever mixed precision casts it."""
+    """The type in which it is stored. Under mixed precision, `dtype` is the type of its cast."""
     return str(variable._dtype)
 
 
@@ -95,7 +95,7 @@ def standardize_inputs(model: keras.Model, inputs: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def inside_a_call() -> Iterator[None]:
-    """Layers called here act as parts of a model, so they keep their earlier penalties."""
+    """Layers called here act as parts of a model, and keep their earlier auxiliary losses."""
     outer = global_state.get_global_attribute("current_call_ctx")
     global_state.set_global_attribute("current_call_ctx", keras_layer.CallContext(entry_layer=None))
     try:
@@ -154,7 +154,7 @@ def run_recurrence(
 
 @contextlib.contextmanager
 def cudnn(available: bool, model: Any = None) -> Iterator[None]:
-    """In this thread, LSTM and GRU run as with a GPU in sight, or as without.
+    """In this thread, LSTM and GRU run as if a GPU were `available`, or as if none were.
 
     The layers of `model` do so even if they insist on cuDNN, and are left as they were.
     """
@@ -163,7 +163,7 @@ def cudnn(available: bool, model: Any = None) -> Iterator[None]:
     try:
         for layer in recurrent:
             layer.use_cudnn = layer.use_cudnn and "auto"
-        with _gpu_in_sight(lambda _: available):
+        with _gpu_available(lambda _: available):
             yield
     finally:
         for layer, settings in zip(recurrent, saved, strict=True):
@@ -187,8 +187,8 @@ def set_own_trainable(layer: keras.Layer, trainable: bool) -> None:
 def shallow_copy(model: keras.Model, cls: type) -> keras.Model:
     """An instance of `cls` with `model`'s attributes, and none of its traced functions.
 
-    What is added to one of them afterwards does not appear in the other. Only what they pass to
-    `add_loss` is shared, since a layer may hold a method of `model`.
+    What is added to one of them afterwards does not appear in the other. Only their auxiliary
+    losses are shared, since a layer may hold a method of `model`.
     """
     clone: Any = keras.Layer.__new__(cls)  # which binds its `build`
     state = {name: value for name, value in vars(model).items() if name != "build"}
@@ -219,7 +219,7 @@ def unpickler(cls: type) -> Any:
 
 
 def own_variables(layer: keras.Layer) -> list[keras.Variable]:
-    """Those that no layer inside it holds."""
+    """The layer's variables, without those of the layers inside it."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 

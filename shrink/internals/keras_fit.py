@@ -49,7 +49,7 @@ def forget_compile(model: keras.Model) -> None:
 
 @contextlib.contextmanager
 def sparing_loss_and_metrics(model: keras.Model) -> Iterator[None]:
-    """On its first batch, Keras settles for good what "accuracy" means. This batch is not that."""
+    """Keep a trial batch from building the loss and metrics, which fixes what "accuracy" means."""
     loss, metrics = model._compile_loss, model._compile_metrics
     try:
         if loss is not None and not loss.built:
@@ -80,7 +80,7 @@ def compiled_metrics(model: keras.Model) -> Any:
 
 
 def penalty_term(model: keras.Model, penalty: tf.Tensor) -> tf.Tensor:
-    """What a penalty adds to this replica's loss."""
+    """What an auxiliary loss adds to this replica's loss."""
     return tf.cast(model._aggregate_additional_loss(penalty), keras.config.floatx())
 
 
@@ -95,16 +95,16 @@ def wrapped_function(wrapper: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def copy_optimizer_settings(optimizer: keras.Optimizer, inner: Any = None) -> keras.Optimizer:
-    """An unbuilt twin, with what `get_config` leaves out or cannot bring back.
+    """An unbuilt clone, with what `get_config` leaves out or cannot bring back.
 
-    The twin of a LossScaleOptimizer wraps `inner`, if that is given.
+    The clone of a LossScaleOptimizer wraps `inner`, if that is given.
     """
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         inner = inner or copy_optimizer_settings(optimizer.inner_optimizer)
         clone = type(optimizer)(inner, name=optimizer.name)
     else:
         rate, shim = optimizer._learning_rate, object.__new__(type(optimizer))
-        # A schedule need not have a config, so the twin is given the same object.
+        # A schedule need not have a config, so the clone is given the same object.
         vars(shim).update(vars(optimizer), _learning_rate=1.0 if callable(rate) else rate)
         clone = type(optimizer).from_config(shim.get_config())
         if callable(rate):
@@ -115,7 +115,7 @@ def copy_optimizer_settings(optimizer: keras.Optimizer, inner: Any = None) -> ke
 
 
 def _own_settings(optimizer: keras.Optimizer) -> dict[str, Any]:
-    """What a subclass keeps of its arguments, or has before it is built, in any type."""
+    """A subclass's stored arguments and, if it is unbuilt, its public attributes, of any type."""
     classes = [cls for cls in type(optimizer).__mro__ if issubclass(cls, keras.Optimizer)]
     classes = [cls for cls in classes if not cls.__module__.startswith("keras.")]
     arguments = {name for cls in classes for name in inspect.signature(cls).parameters}
@@ -132,7 +132,7 @@ def _own_settings(optimizer: keras.Optimizer) -> dict[str, Any]:
 
 
 def plain_settings(optimizer: keras.Optimizer) -> dict[str, Any]:
-    """Its numbers, names and functions, whether or not its config has them."""
+    """The optimizer's numbers, strings and functions, whether or not its config has them."""
     plain = (int, float, str, types.FunctionType)
     return {
         name: value
@@ -142,7 +142,7 @@ def plain_settings(optimizer: keras.Optimizer) -> dict[str, Any]:
 
 
 def optimized_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
-    """What a built optimizer was built for."""
+    """The variables that the optimizer was built for."""
     return list(optimizer._trainable_variables)
 
 

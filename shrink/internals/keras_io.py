@@ -1,13 +1,18 @@
 """Keras's private APIs that only the readers of model files use."""
 
+import importlib
 import types
 from pathlib import Path
 from typing import Any
 
 import keras
-from keras.src import ops as private_ops
-from keras.src.applications import convnext, inception_resnet_v2
 from keras.src.saving import saving_lib, serialization_lib
+
+_APPLICATION_MODULES = {
+    "LayerScale": "convnext",
+    "StochasticDepth": "convnext",
+    "CustomScaleLayer": "inception_resnet_v2",
+}
 
 
 def safe_mode(enabled: bool) -> Any:
@@ -47,14 +52,14 @@ def name_operation(tensor: keras.KerasTensor, name: str) -> None:
 
 def application_layer(name: str) -> Any:
     """The unexported layer of this name that a model in `keras.applications` uses, or None."""
-    own = (convnext.LayerScale, convnext.StochasticDepth, inception_resnet_v2.CustomScaleLayer)
-    return next((cls for cls in own if cls.__name__ == name), None)
+    module = _APPLICATION_MODULES.get(name)
+    return module and getattr(importlib.import_module(f"keras.src.applications.{module}"), name)
 
 
 def operation(name: str, config: dict[str, Any]) -> Any:
     """The operation behind `keras.ops`, which an .h5 file names by its class alone, or None."""
     for module in ("numpy", "nn", "core", "math", "linalg", "image"):
-        cls: Any = getattr(getattr(private_ops, module), name, None)
+        cls: Any = getattr(importlib.import_module(f"keras.src.ops.{module}"), name, None)
         if keras.Operation in getattr(cls, "__mro__", ()):
             return cls.from_config(dict(config))
     return None

@@ -1,4 +1,4 @@
-"""Replaces a library's function for the threads that ask for it, and only meanwhile."""
+"""Replaces a library's function temporarily, and only for the threads that ask."""
 
 import contextlib
 import threading
@@ -7,7 +7,10 @@ from typing import Any
 
 
 class Patch:
-    """Replicas are traced in threads that take turns, so uses need not nest."""
+    """Replaces `owner.name` within a `with` block, for the calling thread only.
+
+    Replicas are traced in threads that take turns, so blocks may end in any order.
+    """
 
     def __init__(self, owner: Any, name: str) -> None:
         self._owner, self._name = owner, name

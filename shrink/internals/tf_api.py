@@ -10,7 +10,6 @@ from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.data.experimental.ops import distribute
 from tensorflow.python.eager import context, record
-from tensorflow.python.framework import config as tf_config
 from tensorflow.python.framework import op_def_registry, tensor_util
 from tensorflow.python.framework.ops import get_gradient_function
 from tensorflow.python.ops import control_flow_util
@@ -35,10 +34,8 @@ def is_watched(tensor: tf.Tensor) -> bool:
     return bool(tensor.dtype.is_floating and record.should_record_backprop([tensor]))
 
 
-@contextlib.contextmanager
-def unrecorded() -> Iterator[None]:
-    with record.stop_recording():
-        yield
+def unrecorded() -> contextlib.AbstractContextManager[None]:
+    return record.stop_recording()  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager
@@ -99,7 +96,9 @@ def is_stateful(op_type: str) -> bool:
 
 def is_deterministic() -> bool:
     """Whether `enable_op_determinism` is in force, which turns XLA off."""
-    return bool(tf_config.is_op_determinism_enabled())
+    from tensorflow.python.framework import config  # only the estimator asks
+
+    return bool(config.is_op_determinism_enabled())
 
 
 def is_started() -> bool:
@@ -109,9 +108,9 @@ def is_started() -> bool:
 
 @contextlib.contextmanager
 def without_swapping() -> Iterator[None]:
-    """Near a card's limit, the graph optimizer sends activations to the host and back in each step.
+    """Stop the graph optimizer from swapping activations to the host and back in each step.
 
-    It goes by its own estimate of the peak, which is far too high for a step that has a plan.
+    It does so near a card's limit, by its own estimate, which is far too high for a planned step.
     """
     runtime = context.context()
     usual = runtime.function_call_options
@@ -127,7 +126,7 @@ def without_swapping() -> Iterator[None]:
 
 
 def serial_number(storage: tf.Variable) -> int:
-    """It is larger for a variable that was made later."""
+    """A number that is larger for a variable that was made later."""
     return int(storage.handle._id)
 
 

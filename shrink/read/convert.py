@@ -1,9 +1,7 @@
 """Converts a model from Keras 1, Keras 2 or any .h5 file, and checks the conversion."""
 
-import contextlib
 import importlib.util
 import pickle
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +19,7 @@ from shrink.read.legacy import keras1, tfmot, verify
 from shrink.read.legacy import training as legacy_training
 from shrink.read.legacy.config import Origin
 from shrink.read.legacy.graph import Assembler, Part
+from shrink.read.legacy.verify import Keras2Reference
 from shrink.read.legacy.weight_trees import Tree, load_tree
 from shrink.read.legacy.weights import StoredArray
 from shrink.worker import NO_GPU, WorkerError, run_in_worker
@@ -30,7 +29,7 @@ Trials = list[list[np.ndarray]]
 
 @dataclass(frozen=True)
 class Stored:
-    """What a file says of a model."""
+    """A model as a file describes it: its architecture, where its weights are, how it trains."""
 
     config: Any
     origin: Origin
@@ -38,30 +37,27 @@ class Stored:
     training: Any = None
 
 
-def convert(stored: Stored, reading: Reading, *, check: bool) -> keras.Model:
-    """Build the model and, with `reading.values`, assign its weights."""
-    return _Conversion(stored, reading).run(check)
-
-
 def _tf_keras() -> str:
-    """The requirement for this TensorFlow. With any other release, pip would replace it."""
+    """The tf-keras that matches this TensorFlow. Any other would make pip replace TensorFlow."""
     major, minor, *_ = tf.__version__.split(".")
     return f'"tf-keras=={major}.{minor}.*"'
 
 
-class _Conversion:
+class Conversion:
+    """Rebuilds a stored model in Keras 3, loads its weights, and compares it with tf-keras."""
+
     def __init__(self, stored: Stored, reading: Reading) -> None:
         self.stored, self.reading, self.origin = stored, reading, stored.origin
         self.config = legacy_config.plain(stored.config)
         if self.origin.major == 1:
             keras1.upgrade(self.config)
-        self.functions = legacy_config.defuse(self.config, reading)
+        self.functions = legacy_config.extract_functions(self.config, reading)
         self.wrapper_notes = tfmot.notes_on(self.config)
         self.frozen: list[keras.Model] = []
 
-    def run(self, check: bool) -> keras.Model:
+    def run(self) -> keras.Model:
         weights, reference = self.stored.weights, None
-        with self._building():
+        with deferred.lazy_weights(), keras.saving.custom_object_scope(self.reading.custom_objects):
             part = self._assemble({})
             if weights is None or not self.reading.values:
                 self._compile(part.layer)
@@ -74,27 +70,20 @@ class _Conversion:
                     self._compile(part.layer)
                     self._restore_state(part, loaded)
         deferred.materialize(part.layer.variables)
-        if self.origin.major < 3:
-            converted = f"Converted from Keras {self.origin.major}"
-            if not check and not reference:
-                self.reading.note(f"{converted}; not verified.")
-            elif obstacle := self._why_unverifiable(weights, trials):
-                self.reading.note(f"{converted}; not verified, since {obstacle}.")
-            elif not importlib.util.find_spec("tf_keras"):
-                self.reading.warn(
-                    f"{converted}; not verified, since tf-keras is not installed. To have the "
-                    f"outputs compared with Keras 2's, run `pip install {_tf_keras()}`."
-                )
-            else:
-                outcome = self._verify(part.layer, weights, trials, reference)
-                self.reading.note(f"{converted}; {outcome}.")
+        if self.origin.major >= 3:
+            return part.layer
+        converted = f"Converted from Keras {self.origin.major}"
+        if obstacle := self._why_unverifiable(weights, trials):
+            self.reading.note(f"{converted}; not verified, since {obstacle}.")
+        elif not importlib.util.find_spec("tf_keras"):
+            self.reading.warn(
+                f"{converted}; not verified, since tf-keras is not installed. To have the "
+                f"outputs compared with Keras 2's, run `pip install {_tf_keras()}`."
+            )
+        else:
+            outcome = self._verify(part.layer, weights, trials, reference)
+            self.reading.note(f"{converted}; {outcome}.")
         return part.layer
-
-    @contextlib.contextmanager
-    def _building(self) -> Iterator[None]:
-        objects = self.reading.custom_objects
-        with deferred.lazy_weights(), keras.saving.custom_object_scope(objects):
-            yield
 
     def _assemble(self, rounding: dict[str, Any]) -> Part:
         assembler = Assembler(self.origin, self.reading, self.functions)
@@ -102,9 +91,7 @@ class _Conversion:
         part = assembler.part(config)
         self.frozen = assembler.frozen
         if not isinstance(part.layer, keras.Model):
-            raise InputError(
-                "The file holds a layer, and no model. Save a model with `model.save`."
-            )
+            raise InputError("The file holds only a layer. Save a model with `model.save`.")
         if not part.children:  # a subclassed model makes its weights when it is first called
             shapes = config["build_config"]["input_shape"]
             part.layer(keras.tree.map_shape_structure(keras.KerasTensor, shapes))
@@ -143,7 +130,7 @@ class _Conversion:
             self._compile(part.layer)  # an optimizer that has not allocated its state
             self.reading.warn(legacy_training.STATE_DROPPED)
 
-    def _unwrap(self, weights: Path, trials: Trials) -> tuple[Part, verify.Keras2Reference]:
+    def _unwrap(self, weights: Path, trials: Trials) -> tuple[Part, Keras2Reference]:
         if not all(map(importlib.util.find_spec, ("tf_keras", "tensorflow_model_optimization"))):
             raise InputError(
                 "The model holds wrappers from tensorflow-model-optimization. Install it with "
@@ -167,14 +154,14 @@ class _Conversion:
             self.reading.warn(legacy_training.STATE_DROPPED)
         return part, reference
 
-    def _run_original(self, weights: Path, trials: Trials) -> verify.Keras2Reference:
+    def _run_original(self, weights: Path, trials: Trials) -> Keras2Reference:
         found = weight_files.locate(weights)
         names = {leaf for leaf in keras.tree.flatten(self.config) if isinstance(leaf, str)}
         known = {
             name: self.reading.custom(name) or keras_io.application_layer(name) for name in names
         }
         objects = {name: value for name, value in known.items() if value is not None}
-        reference: verify.Keras2Reference = run_in_worker(
+        reference: Keras2Reference = run_in_worker(
             "shrink.read.legacy.keras2_worker:run_original",
             *(self.config, found.path, found.suffix, {**objects, **self.functions}, trials),
             uses_tfmot=bool(self.wrapper_notes),
@@ -186,14 +173,10 @@ class _Conversion:
         saver = weight_files.locate(weights).origin or self.origin
         if saver.major != 2 or saver.is_theano:
             return "tf-keras cannot run it"
-        return None if trials else "shrink cannot make up inputs for it"
+        return None if trials else "shrink cannot generate inputs for it"
 
     def _verify(
-        self,
-        model: keras.Model,
-        weights: Path,
-        trials: Trials,
-        reference: verify.Keras2Reference | None,
+        self, model: keras.Model, weights: Path, trials: Trials, reference: Keras2Reference | None
     ) -> str:
         try:
             reference = reference or self._run_original(weights, trials)

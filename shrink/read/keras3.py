@@ -29,13 +29,11 @@ _INITIALIZERS_TAKE_AXES = "input_axes" in signature(keras.initializers.VarianceS
 
 
 def drop_unused_options(config: Any) -> None:
-    """So that a file from a newer Keras opens on an older one, which refuses their very names."""
+    """Remove newer options that are off, since an older Keras refuses any unknown argument."""
     for entry in limits.objects_in(config):
         kind, inner = entry["class_name"], entry.get("config")
-        if (
-            not isinstance(inner, dict)
-            or str(entry.get("module", "keras")).split(".")[0] != "keras"
-        ):
+        package = str(entry.get("module", "keras")).split(".")[0]
+        if not isinstance(inner, dict) or package != "keras":
             continue
         for name, off in _NEWER_OPTIONS.get(kind, {}).items():
             if name in inner and inner[name] == off:
@@ -89,8 +87,7 @@ def resolve_objects(config: Any, reading: Reading) -> dict[str, Any]:
                     del inner[key]
         elif entry["class_name"] == "__lambda__" and not reading.trust_code:
             raise InputError(
-                "The model holds a lambda as Python bytecode, which could do anything. If you "
-                "trust the file, pass --trust-code (trust_code=True in Python)."
+                f"The model holds a lambda as bytecode, which could do anything. {limits.TRUST}."
             )
     return objects
 
@@ -141,7 +138,7 @@ def _compile(model: keras.Model, config: dict[str, Any], reading: Reading) -> No
 
 
 def left_out(kind: str, name: str) -> str:
-    instead = " Adam stands in." if kind == "optimizer" else ""
+    instead = " Adam is used instead." if kind == "optimizer" else ""
     cure = "--trust-code" if name == "__lambda__" else "--custom-objects"
     return f"The {kind} {name!r} is unknown and was left out; {cure} supplies it.{instead}"
 

@@ -1,6 +1,7 @@
 """Opens any model that shrink reads, as a Keras 3 model."""
 
 import contextlib
+import dataclasses
 import inspect
 import os
 import tempfile
@@ -15,21 +16,35 @@ import keras
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
-import shrink.runtime.model  # noqa: F401
+import shrink.runtime.model  # noqa: F401 (registers the classes of rewritten models)
 from shrink.errors import InputError, ShrinkError, first_line, is_out_of_memory
 from shrink.internals import deferred
 from shrink.read import builders, keras3, weight_files
-from shrink.read import convert as legacy
-from shrink.read.convert import Stored
+from shrink.read.convert import Conversion, Stored
 from shrink.read.files import containers, formats, limits, user_code, vocabularies
 from shrink.read.files.opened import Opened, Reading, gist
 from shrink.read.legacy import saved_model
 from shrink.read.legacy.config import Origin
 from shrink.read.legacy.graph import Part
-
-__all__ = ["Opened", "open_model"]
+from shrink.runtime.outgrown import ShrinkWarning
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, DecodeError, tf.errors.OpError)
+_WEIGHT_KEYS = ("layer", "_layer", "model_", "vars")  # how names begin in an HDF5 file of weights
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    weights: str | os.PathLike[str] | None = None,
+    custom_objects: Any = None,
+    trust_code: bool = False,
+) -> keras.Model:
+    """Open a rewritten model, or any other that the command reads, as a Keras 3 model."""
+    opened = open_model(path, weights=weights, custom_objects=custom_objects, trust_code=trust_code)
+    deferred.materialize(opened.model.variables)
+    for note in opened.warnings:
+        warnings.warn(note, ShrinkWarning, stacklevel=2)
+    return opened.model
 
 
 def open_model(
@@ -39,7 +54,6 @@ def open_model(
     custom_objects: user_code.CustomObjects = None,
     trust_code: bool = False,
     values: bool = True,
-    verify: bool = True,
 ) -> Opened:
     """Open a model file, `file.py`, `file.py:function`, or a Keras or tf_keras model.
 
@@ -55,11 +69,11 @@ def open_model(
             source = builders.run_builder(path, function, reading)
         else:
             with _as_bad_input(path):
-                source = _open_file(kind, path, weights_path, reading, verify)
+                source = _open_file(kind, path, weights_path, reading)
             weights_path = None
     if builders.is_keras2_model(source):
         with _as_bad_input("The tf_keras model"):
-            source = _from_keras2(source, weights_path, reading, verify)
+            source = _from_keras2(source, weights_path, reading)
     elif not isinstance(source, keras.Model):
         is_torch = any(cls.__module__.startswith("torch") for cls in type(source).__mro__)
         found = "a PyTorch model" if is_torch else f"of type {type(source).__name__}"
@@ -67,14 +81,12 @@ def open_model(
     elif weights_path is not None and values:
         with _as_bad_input(weights_path):
             _load_weights(source, weights_path, reading)
-    return Opened(
-        source, reading.notes, reading.custom_objects, reading.quantization_ranges, reading.warnings
-    )
+    return Opened(**vars(reading), model=source)
 
 
 @contextlib.contextmanager
 def _as_bad_input(path: Path | str) -> Iterator[None]:
-    """A file can make Keras, h5py or the translation raise nearly anything."""
+    """Report errors as bad input: a file can make Keras or h5py raise nearly anything."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -91,7 +103,7 @@ def _as_bad_input(path: Path | str) -> Iterator[None]:
 
 
 def _open_file(
-    kind: formats.Format, path: Path, weights: Path | None, reading: Reading, verify: bool
+    kind: formats.Format, path: Path, weights: Path | None, reading: Reading
 ) -> keras.Model:
     stored = _read(kind, path)
     limits.check_harmless(
@@ -99,7 +111,7 @@ def _open_file(
     )
     if stored.origin.major >= 3:
         keras3.drop_unused_options([stored.config, stored.training])
-    stored = Stored(stored.config, stored.origin, weights or stored.weights, stored.training)
+    stored = dataclasses.replace(stored, weights=weights or stored.weights)
     if stored.weights is None and reading.values:
         reading.note("No --weights were given, so the weights are freshly initialised.")
     if stored.origin.major >= 3 and "module" in stored.config:
@@ -108,7 +120,7 @@ def _open_file(
         if stored.weights is not None and reading.values:
             _load_weights(model, stored.weights, reading)
     else:
-        model = legacy.convert(stored, reading, check=verify)
+        model = Conversion(stored, reading).run()
     if stored.weights is not None and reading.values:
         optimizer = getattr(model, "optimizer", None)
         deferred.materialize(optimizer.variables if optimizer else ())
@@ -134,19 +146,16 @@ def _read(kind: formats.Format, path: Path) -> Stored:
             if "model_config" in found:
                 origin = weight_files.origin_of_hdf5(file)
                 return Stored(found["model_config"], origin, path, found.get("training_config"))
-            if any(
-                key.startswith(("layer", "_layer", "model_", "vars"))
-                for key in (*file, *file.attrs)
-            ):
+            if any(key.startswith(_WEIGHT_KEYS) for key in (*file, *file.attrs)):
                 raise no_architecture
         raise InputError(f"{path} is an HDF5 file, but holds no Keras model. Check the path.")
     if kind == "saved_model":
         found = saved_model.read_metadata(path)
         config = {**found, **(found.get("model_config") or {})}
         entry = {"class_name": config["class_name"], "config": config.get("config") or {}}
-        entry["build_config"] = {
-            "input_shape": found.get("build_input_shape") or _spec_shape(found)
-        }
+        spec = found.get("save_spec")
+        traced = spec["serialized"][0] if isinstance(spec, dict) and "serialized" in spec else None
+        entry["build_config"] = {"input_shape": found.get("build_input_shape") or traced}
         origin = Origin.of(f"{found.get('keras_version', 2)}-tf")
         return Stored(entry, origin, path, found.get("training_config"))
     if kind == "archive":
@@ -174,12 +183,7 @@ def _read(kind: formats.Format, path: Path) -> Stored:
     return Stored(config, origin, weights, training)
 
 
-def _spec_shape(metadata: dict[str, Any]) -> Any:
-    spec = metadata.get("save_spec")
-    return spec["serialized"][0] if isinstance(spec, dict) and "serialized" in spec else None
-
-
-def _from_keras2(model: Any, weights: Path | None, reading: Reading, verify: bool) -> keras.Model:
+def _from_keras2(model: Any, weights: Path | None, reading: Reading) -> keras.Model:
     """Go through an .h5 file, keeping the model's own functions where a file would name them."""
     functions = [model.loss] if hasattr(model, "loss") else []
     for layer in model.submodules:
@@ -199,4 +203,4 @@ def _from_keras2(model: Any, weights: Path | None, reading: Reading, verify: boo
                 f"The tf_keras model cannot be converted ({first_line(error)}). Only Sequential "
                 "and Functional models can; define this one with Keras 3."
             ) from error
-        return _open_file("hdf5", path, weights, reading, verify)
+        return _open_file("hdf5", path, weights, reading)

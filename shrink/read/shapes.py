@@ -3,19 +3,17 @@
 import numbers
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
 import tensorflow as tf
 
 from shrink.errors import InputError, first_line
 from shrink.internals import keras_api, keras_fit
+from shrink.ir.data import Data
 from shrink.ir.workload import Shape
 from shrink.runtime.analysis.graph import Graph
 from shrink.runtime.model import planned_inputs
-
-if TYPE_CHECKING:
-    from shrink.ir.data import Data
 
 
 def symbolic(model: keras.Model) -> tuple[list[Any], list[Any]]:
@@ -31,7 +29,7 @@ def fits(shape: Sequence[int], pattern: Sequence[int | None]) -> bool:
     )
 
 
-def input_shapes(model: keras.Model, given: Any, data: "Data | None") -> tuple[Shape, ...]:
+def input_shapes(model: keras.Model, given: Any, data: Data | None) -> tuple[Shape, ...]:
     """One sample's shape for each input: `given`, else the model's own, else that of the data."""
     inputs, _ = symbolic(model)
     stated = _parse(given, [tensor.name for tensor in inputs])
@@ -92,8 +90,8 @@ def _parse(given: Any, names: list[str]) -> list[Shape | None]:
         given = {name.strip(): shape for name, shape in named} if named else parts
     if isinstance(given, Mapping):
         names = names or sorted(given)
-        if strangers := [name for name in given if name not in names]:
-            raise InputError(f"The model has no input {strangers[0]!r}. Its inputs are {names}.")
+        if unknown := [name for name in given if name not in names]:
+            raise InputError(f"The model has no input {unknown[0]!r}. Its inputs are {names}.")
         return [_parse_one(given[name]) if name in given else None for name in names]
     is_several = isinstance(given, Sequence) and all(isinstance(s, Sequence) for s in given)
     shapes: list[Shape | None] = [_parse_one(s) for s in (given if is_several else [given])]
@@ -157,7 +155,7 @@ def with_input_shapes(model: keras.Model, shapes: Sequence[Shape]) -> keras.Mode
             keras.tree.pack_sequence_as(stock.output, outputs),
             name=model.name,
         )
-        # A symbolic call trusts a layer's own word on its shapes; only a trace multiplies them.
+        # A symbolic call only asks layers for their output shapes. A trace checks the weights too.
         specs = [tf.TensorSpec((t.shape[0] or 2, *t.shape[1:]), t.dtype) for t in fresh]
         trace = tf.function(lambda inputs: rebuilt(inputs), autograph=False)
         trace.get_concrete_function(keras.tree.pack_sequence_as(stock.input, specs))

@@ -24,6 +24,8 @@ _SLOT_NAMES = "m v vhat rms momentum mg accumulator linear accum_grad accum_var"
 
 @dataclass(frozen=True)
 class LoadedWeights:
+    """A weights file and, once it is loaded, where each variable's value came from."""
+
     path: Path
     suffix: str  # by which Keras 2 would know the format; none for a checkpoint
     origin: Origin | None = None
@@ -46,10 +48,10 @@ def origin_of_hdf5(file: Any) -> Origin:
 
 def locate(path: Path) -> LoadedWeights:
     kind, path = formats.recognise(path, "weights file")
-    if kind in ("saved_model", "checkpoint"):
-        return LoadedWeights(
-            path / "variables" / "variables" if kind == "saved_model" else path, ""
-        )
+    if kind == "saved_model":
+        return LoadedWeights(path / "variables" / "variables", "")
+    if kind == "checkpoint":
+        return LoadedWeights(path, "")
     if kind == "archive":
         return LoadedWeights(path, ".keras")
     if kind != "hdf5":

@@ -5,9 +5,10 @@ import tensorflow as tf
 
 from shrink.errors import InputError
 from shrink.estimator.allocators import heap_gaps, pad_as_bfc
-from shrink.estimator.costs.ops import op_scratch, op_seconds
+from shrink.estimator.costs.ops import node_seconds, op_scratch
 from shrink.estimator.profiles import default_reserve, profile_for
 from shrink.estimator.program.nodes import Value
+from shrink.estimator.program.reader import read_op
 from shrink.estimator.simulate import simulate
 from shrink.estimator.trace import Buffer, MemoryTrace
 
@@ -20,6 +21,10 @@ def only(op_type, function, *shapes):
     graph = traced.get_concrete_function(*map(tf.TensorSpec, shapes)).graph
     (op,) = [op for op in graph.get_operations() if op.type.endswith(op_type)]
     return op
+
+
+def op_seconds(op, profile):
+    return sum(node_seconds(node, profile) for node in read_op(op))
 
 
 def test_a_product_takes_time_by_its_arithmetic_however_it_is_spelled():
@@ -43,9 +48,9 @@ def test_only_the_cpus_own_gradient_kernels_unfold_the_image():
         return tf.nn.conv2d_transpose(incoming, kernel, (4, 512, 512, 16), 1, "SAME")
 
     op = only("Conv2DBackpropInput", gradient, (4, 512, 512, 8), (3, 3, 16, 8))
-    assert op_scratch(op, CPU).at(4) == op_scratch(op, CPU).at(1) == 512 * 512 * 9 * 16 * 4
-    assert op_scratch(op, dataclasses.replace(CPU, onednn=True)).at(4) == 0
-    assert op_scratch(op, GPU).at(4) == 0
+    assert op_scratch(op, CPU) == (512 * 512 * 9 * 16 * 4,) * 2  # one image, at any batch size
+    assert op_scratch(op, dataclasses.replace(CPU, onednn=True)) == (0, 0)
+    assert op_scratch(op, GPU) == (0, 0)
 
 
 def test_an_einsum_copies_the_operands_that_it_must_transpose():
@@ -53,7 +58,7 @@ def test_an_einsum_copies_the_operands_that_it_must_transpose():
         return tf.einsum("bthd,bshd->bhts", a, b)
 
     scratch = op_scratch(only("Einsum", scores, (8, 100, 4, 16), (8, 100, 4, 16)), CPU)
-    assert scratch.at(2) == 2 * 2 * 100 * 4 * 16 * 4
+    assert scratch.per_sample_bytes == 2 * 100 * 4 * 16 * 4 < scratch.cap_bytes / 8
 
 
 def test_cudnn_keeps_the_gates_of_every_step():

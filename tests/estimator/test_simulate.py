@@ -1,6 +1,8 @@
 """The executor's model, against TensorFlow's allocator."""
 
 import dataclasses
+import functools
+import statistics
 
 import keras
 import numpy as np
@@ -11,6 +13,7 @@ from keras import layers
 from shrink.estimator.profiles import profile_for
 from shrink.estimator.simulate import simulate
 from shrink.internals.deferred import deferred_weights
+from shrink.worker import run_in_worker
 from tests.helpers import peak_of
 
 CPU = profile_for("cpu", jit_compile=False)
@@ -47,15 +50,48 @@ def recurrent():
     return keras.Sequential([keras.Input((60, 8)), layers.LSTM(32), layers.Dense(1)]), 1024
 
 
-@pytest.mark.parametrize("build", [convolutions, normalised, recurrent])
-def test_the_peak_is_near_what_the_allocator_reports(build):
-    step, specs = step_of(*build())
-    batch = tuple(tf.constant(np.ones(spec.shape, np.float32)) for spec in specs)
-    simulation = simulate(step, CPU)
-    resident = sum(simulation.parts[part] for part in ("weights", "batch"))
-    step(batch)
-    measured = peak_of(lambda: step(batch)) + resident
-    assert 0.7 < simulation.peak_bytes / measured < 1.25
+def estimates_and_peaks():
+    """Runs in a worker, since TensorFlow's threads are set once for a process."""
+    tf.raw_ops.Empty(shape=[2**10, 2**20], dtype=tf.uint8)  # one region, as in conftest.py
+
+    def measure(build):
+        step, specs = step_of(*build())
+        batch = tuple(tf.constant(np.ones(spec.shape, np.float32)) for spec in specs)
+        simulation = simulate(step, CPU)
+        resident = sum(simulation.parts[part] for part in ("weights", "batch"))
+        step(batch)
+        peaks = [peak_of(lambda: step(batch), runs=1) + resident for _ in range(11)]
+        return simulation.peak_bytes, simulation.margin_bytes, peaks
+
+    return {build.__name__: measure(build) for build in (convolutions, normalised, recurrent)}
+
+
+@functools.cache
+def measured_with(threads):
+    environment = {"TF_NUM_INTEROP_THREADS": str(threads), "CUDA_VISIBLE_DEVICES": "-1"}
+    function = "tests.estimator.test_simulate:estimates_and_peaks"
+    return run_in_worker(function, environment=environment)
+
+
+@pytest.mark.parametrize(
+    ("name", "threads", "lowest", "highest"),
+    [
+        ("convolutions", 1, 1.0, 1.08),
+        ("convolutions", 2, 0.94, 1.08),
+        ("recurrent", 1, 1.0, 1.04),
+        ("recurrent", 2, 1.0, 1.04),
+        # Both are off by one activation of the five at the peak. With one thread the estimator
+        # tries one order, which draws the dropout mask first, where TensorFlow draws it last.
+        ("normalised", 1, 0.81, 1.04),
+        ("normalised", 2, 0.98, 1.2),
+    ],
+)
+def test_the_peak_is_near_what_the_allocator_reports(name, threads, lowest, highest):
+    estimate, margin, peaks = measured_with(threads)[name]
+    # Racing threads move the peak from run to run, and the estimate is for an unlucky run.
+    assert lowest < estimate / statistics.median(peaks)
+    assert estimate / max(peaks) < highest
+    assert estimate + margin >= statistics.median(peaks)
 
 
 def test_a_model_too_big_to_build_is_split_into_parts_that_sum_to_the_peak():

@@ -18,6 +18,12 @@ def keras2_here(monkeypatch):
 
 
 @pytest.fixture
+def unverified(monkeypatch):
+    """Leave out the comparison with Keras 2, for a test that makes its own."""
+    monkeypatch.setattr(convert.Conversion, "_why_unverifiable", lambda *_: "a test said so")
+
+
+@pytest.fixture
 def converted(tmp_path, keras2_here):
     """Save a tf-keras model with random weights, open it, and check that it answers alike."""
 

@@ -189,7 +189,7 @@ def test_any_stack_of_layers_translates_to_the_same_function(stack, as_list):
     config = json.loads(old.to_json())
     if as_list:  # as before Keras 2.2.3
         config["config"] = config["config"]["layers"]
-    model = legacy.convert(legacy.Stored(config, Origin.of("2.4"), None), Reading(), check=False)
+    model = legacy.Conversion(legacy.Stored(config, Origin.of("2.4"), None), Reading()).run()
     model.set_weights(old.get_weights())
     x = np.random.default_rng(0).normal(size=(2, 5, 2)).astype("float32")
     np.testing.assert_allclose(model(x), old(x), atol=1e-5)

@@ -11,6 +11,7 @@ import tf_keras
 
 from shrink.read.model import open_model
 
+pytestmark = pytest.mark.usefixtures("unverified")
 RNG = np.random.default_rng(0)
 
 
@@ -34,7 +35,7 @@ def write(path, config, weights, version="1.2.2", ending=":0", training=None):
             group.create_group(name).attrs["weight_names"] = [one.encode() for one in names]
             for one, array in zip(names, arrays, strict=True):
                 group[name][one] = array
-    return open_model(path, verify=False).model
+    return open_model(path).model
 
 
 def sequential(*layers):

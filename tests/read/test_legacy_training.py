@@ -9,12 +9,13 @@ from tf_keras.optimizers import legacy as old
 
 from shrink.read.model import open_model
 
+pytestmark = pytest.mark.usefixtures("unverified")
 X = np.random.default_rng(0).normal(size=(8, 3)).astype("float32")
 
 
 def reopened(model, path):
     model.save(path, **({} if path.suffix else {"save_traces": False}))
-    return open_model(path, verify=False)
+    return open_model(path)
 
 
 @pytest.mark.parametrize(
@@ -89,9 +90,7 @@ def test_an_unknown_loss_or_metric_does_not_stop_the_model_from_opening(tmp_path
     assert float(opened.model.optimizer.learning_rate) == 0.25
     assert "'odd_loss' is unknown" in str(opened.notes)
     assert "'odd_metric' is unknown" in str(opened.notes)
-    supplied = open_model(
-        tmp_path / f"m{suffix}", custom_objects={"odd_loss": odd_loss}, verify=False
-    )
+    supplied = open_model(tmp_path / f"m{suffix}", custom_objects={"odd_loss": odd_loss})
     assert supplied.model.loss is odd_loss
 
 

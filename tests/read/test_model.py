@@ -139,7 +139,7 @@ def test_weights_go_with_an_architecture_or_a_model(tmp_path, keras2_here, libra
 
 
 @pytest.mark.parametrize("top", ["layers", "_layer_checkpoint_dependencies"])
-def test_a_keras_2_archive_from_windows_opens(tmp_path, top):
+def test_a_keras_2_archive_from_windows_opens(tmp_path, unverified, top):
     model = small(tf_keras)
     model.save(tmp_path / "m.keras")
     with zipfile.ZipFile(tmp_path / "m.keras") as archive:
@@ -151,7 +151,7 @@ def test_a_keras_2_archive_from_windows_opens(tmp_path, top):
     with zipfile.ZipFile(tmp_path / "windows.keras", "w", zipfile.ZIP_DEFLATED) as archive:
         for part in (tmp_path / "parts").iterdir():
             archive.write(part, part.name)
-    assert_same(open_model(tmp_path / "windows.keras", verify=False), model)
+    assert_same(open_model(tmp_path / "windows.keras"), model)
 
 
 def test_a_builder_allocates_nothing_and_its_classes_travel_by_value(tmp_path, capsys):
@@ -213,16 +213,16 @@ def test_a_keras_2_custom_layer_opens_and_is_verified_in_a_real_worker(tmp_path)
     ("library", "suffix"),
     [(keras, ".keras"), (keras, ".h5"), (tf_keras, ".h5"), (tf_keras, ".keras")],
 )
-def test_a_lambda_runs_only_when_trusted_or_replaced(tmp_path, library, suffix):
+def test_a_lambda_runs_only_when_trusted_or_replaced(tmp_path, unverified, library, suffix):
     scale = 3.0
     triple = library.layers.Lambda(lambda x: tf.abs(x) * scale, name="triple")
     model, path = library.Sequential([library.Input((4,)), triple]), tmp_path / f"m{suffix}"
     model.save(path)
     with pytest.raises(InputError, match=r"'triple'.*--trust-code"):
         open_model(path)
-    replaced = open_model(path, custom_objects={"triple": lambda x: abs(x) * 3}, verify=False)
+    replaced = open_model(path, custom_objects={"triple": lambda x: abs(x) * 3})
     assert_same(replaced, model)
-    open_model(path, trust_code=True, verify=False).model.save(tmp_path / "again.keras")
+    open_model(path, trust_code=True).model.save(tmp_path / "again.keras")
     assert_same(open_model(tmp_path / "again.keras", trust_code=True), model)
 
 
@@ -272,11 +272,11 @@ def test_pruned_clustered_and_quantization_aware_layers_answer_as_they_did(tmp_p
 
 
 @pytest.mark.skipif(not REAL.is_dir(), reason="needs the published models")
-def test_published_models_give_their_reference_outputs():
+def test_published_models_give_their_reference_outputs(unverified):
     references = sorted((REAL / "expected").glob("*.npz"))
     assert references
     for reference in references:
-        model = open_model(next(REAL.glob(f"{reference.stem}*")), verify=False).model
+        model = open_model(next(REAL.glob(f"{reference.stem}*"))).model
         x, y = (np.load(reference)[key] for key in "xy")
         assert np.abs(model(x) - y).max() < 1e-4 * np.abs(y).max(), reference.stem
 

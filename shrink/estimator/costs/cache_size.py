@@ -7,14 +7,14 @@ import tensorflow as tf
 
 # A convolution whose unfolded input is a tiny part of its work, so that the probe takes little.
 _ROWS, _POSITIONS = 64, 16
-# The allocator may pad a buffer to nearly twice its size, so two far apart are tried.
+# The allocator may pad a buffer to nearly twice its size, so two distant sizes are tried.
 _FILTERS = (255, 639)
 _ITEM_BYTES = 8  # oneDNN leaves float64 to TensorFlow's own kernel
 
 
 @functools.cache
 def working_set_3d() -> int:
-    """The last cache's size as Eigen sees it, which need not be what the system reports."""
+    """The last-level cache's size as Eigen sees it, which may differ from what the system says."""
     return min(map(_probe, _FILTERS))
 
 

@@ -10,27 +10,22 @@ from shrink.estimator.program.geometry import convolution_parts, einsum_labels
 from shrink.estimator.program.nodes import Op
 from shrink.estimator.program.reader import read_op
 
-__all__ = ["Scratch", "node_flops", "node_seconds", "op_scratch", "op_seconds", "roofline"]
-
 _FREE = kinds.VIEWS | kinds.SHAPE_QUERIES | {"Const", "Folded", "Fill", "NoOp", "ReadVariableOp"}
 # Under XLA, about this many pointwise operations share one pass over memory.
 _FUSED_OPS = 4
-
-
-def op_seconds(op: Any, profile: Profile) -> float:
-    """A roofline estimate for a tf.Operation, with all that it loops over or calls."""
-    return sum(node_seconds(node, profile) for node in read_op(op))
+_COSTLY_FLOPS = 20.0  # for each element of an exponential, a logarithm or a random draw
 
 
 def op_scratch(op: Any, profile: Profile) -> Scratch:
     """What a tf.Operation takes while it runs, beyond its inputs and results."""
     nodes = read_op(op)
     nodes += [inner for node in nodes for body in node.bodies for inner in body.walk()]
-    hungriest = max(nodes, key=lambda node: scratch_bytes(node, profile), default=None)
-    return scratch_by_rows(hungriest, profile) if hungriest else Scratch(0, 0)
+    largest = max(nodes, key=lambda node: scratch_bytes(node, profile), default=None)
+    return scratch_by_rows(largest, profile) if largest else Scratch(0, 0)
 
 
 def node_seconds(node: Op, profile: Profile) -> float:
+    """A roofline estimate, with all that the node loops over."""
     if node.bodies:
         once = max(sum(node_seconds(n, profile) for n in body.nodes) for body in node.bodies)
         return node.trips * (once + profile.iteration_overhead_seconds)
@@ -66,14 +61,14 @@ def node_flops(node: Op) -> float:
         passes = 2 if "Backprop" in node.type else 1
         return 2.0 * passes * math.prod(node.inputs[0].shape[:2]) * node.inputs[3].size
     if node.type in kinds.COSTLY_POINTWISE or "Softmax" in node.type or node.type in kinds.RANDOM:
-        return 20.0 * max(value.size for value in node.outputs)
+        return _COSTLY_FLOPS * max(value.size for value in node.outputs)
     return 0.0
 
 
 def _contracted(node: Op) -> int:
     left = node.inputs[0].shape
     if node.type != "Einsum":
-        flipped = node.attribute("transpose_a" if node.type == "MatMul" else "adj_x")
-        return left[-2 if flipped else -1] if len(left) > 1 else 1
+        transposed = node.attribute("transpose_a" if node.type == "MatMul" else "adj_x")
+        return left[-2 if transposed else -1] if len(left) > 1 else 1
     labels, _, result = einsum_labels(node)
     return math.prod(size for label, size in zip(labels, left, strict=False) if label not in result)

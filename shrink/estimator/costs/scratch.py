@@ -21,13 +21,10 @@ _UNCAPPED = 2**50
 
 
 class Scratch(NamedTuple):
-    """At r rows, a kernel takes about min(r * per_sample, max(per_sample, cap)) bytes."""
+    """A kernel's workspace: min(rows * per_sample, cap) bytes. A fixed one has both equal."""
 
     per_sample_bytes: int
     cap_bytes: int
-
-    def at(self, rows: int) -> int:
-        return min(rows * self.per_sample_bytes, max(self))
 
 
 def scratch_bytes(node: Op, profile: Profile) -> int:
@@ -74,15 +71,14 @@ def _proportional(node: Op, profile: Profile) -> int:
         return 0
     if node.type == "Einsum" and len(node.inputs) == 2:
         orders, reordered = einsum_layouts(node)
-        copied = [value for value, order in zip(node.inputs, orders, strict=True) if order]
-        return sum(value.bytes for value in copied + node.outputs * reordered)
+        operands = zip((*node.inputs, *node.outputs), (*orders, reordered), strict=True)
+        return sum(value.bytes for value, is_transposed in operands if is_transposed)
     if node.type in kinds.REDUCTIONS and len(node.inputs) == 2:
         return node.inputs[0].bytes if _needs_shuffle(node) else 0
     if profile.device == "gpu":
         return _on_a_gpu(node)
     if _by_onednn(node, profile):  # a byte for each maximum
-        is_pool = node.type in kinds.MAX_POOL_GRADIENTS
-        return node.inputs[2].size if is_pool else 0
+        return node.inputs[2].size if node.type in kinds.MAX_POOL_GRADIENTS else 0
     if node.type in ("MaxPoolGrad", "MaxPoolGradV2"):  # the maxima again, and their int64 indices
         return node.inputs[2].bytes + 8 * node.inputs[2].size
     if node.type in kinds.MATMULS and node.outputs[0].itemsize == 2:  # multiplied as float32

@@ -1,4 +1,4 @@
-"""How the operands of convolutions and Einsums lie."""
+"""The shapes and layouts of the operands of convolutions and Einsums."""
 
 from typing import Any
 
@@ -20,13 +20,13 @@ def einsum_labels(node: Op) -> list[str]:
     terms = node.attribute("equation").decode().replace("->", ",").split(",")
     labels = []
     for term, value in zip(terms, (*node.inputs, *node.outputs), strict=True):
-        hidden = len(value.shape) - len(term) + 3
-        labels.append(term.replace("...", "9876543210"[10 - hidden :]))
+        elided = len(value.shape) - len(term) + len("...")  # these axes get digits
+        labels.append(term.replace("...", "9876543210"[10 - elided :]))
     return labels
 
 
 def uneven_padding(node: Op, image: Value, kernel: Value, output: Value) -> Shape | None:
-    """cuDNN pads both ends alike, so an input that needs more at one end is copied."""
+    """The shape of the input's padded copy, if it needs one: cuDNN pads both ends alike."""
     if node.attribute("padding") != b"SAME" or node.attribute("data_format", b"")[1:2] == b"C":
         return None
     strides, dilations = node.attribute("strides")[1:], node.attribute("dilations")[1:]

@@ -1,11 +1,29 @@
 """A traced function as plain nodes and values, which the simulations share."""
 
 import math
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 Shape = tuple[int, ...]
+T = TypeVar("T")
+
+
+def post_order(roots: Iterable[T], needs: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    """Each item once, after all that it needs. It does not recurse, since graphs are deep."""
+    seen: set[T] = set()
+    path: list[T] = []
+    pending = [iter(roots)]
+    while pending:
+        if (item := next(pending[-1], None)) is None:
+            pending.pop()
+            if path:
+                yield path.pop()
+        elif item not in seen:
+            seen.add(item)
+            path.append(item)
+            pending.append(iter(needs(item)))
 
 
 @dataclass(eq=False, slots=True)
@@ -39,7 +57,7 @@ class Value:
 
 @dataclass(eq=False, slots=True)
 class Op:
-    """One operation.
+    """One operation: a tf.Operation (`op`), or one that a simulated rewrite added.
 
     A loop's inputs are its carried values, then what its body takes from outside. A branch's are
     its predicate, then what its bodies take. Bodies name those outer values directly.
@@ -50,9 +68,9 @@ class Op:
     inputs: list[Value]
     outputs: list[Value]
     op: Any = None
-    after: list["Op"] = field(default_factory=list)
+    after: list["Op"] = field(default_factory=list)  # control dependencies
     bodies: list["Program"] = field(default_factory=list)
-    trips: int = 1
+    trips: int = 1  # of a loop
     has_effect: bool = False
     backward: bool = False  # lies after the boundary that `split_step` was given
 
@@ -69,7 +87,7 @@ class Op:
 
 @dataclass(eq=False)
 class Program:
-    """Ops in an order that can run."""
+    """A function, or the body of a loop or a branch, with its nodes in topological order."""
 
     arguments: list[Value]
     nodes: list[Op]
@@ -82,11 +100,14 @@ class Program:
             for body in node.bodies:
                 yield from body.walk()
 
+    def uses(self) -> Counter[Value]:
+        """How often each value is a node's input or a result."""
+        return Counter([value for node in self.nodes for value in node.inputs] + self.results)
+
     def free_values(self) -> list[Value]:
         """What the program takes from the programs around it."""
         inner = {*self.arguments, *(value for node in self.nodes for value in node.outputs)}
-        used = [value for node in self.nodes for value in node.inputs] + self.results
-        return [value for value in dict.fromkeys(used) if value not in inner]
+        return [value for value in self.uses() if value not in inner]
 
     def prune(self) -> None:
         """Drop the nodes, and the values that loops carry, which nothing needs."""

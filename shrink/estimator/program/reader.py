@@ -4,14 +4,13 @@ Calls are inlined, identities dropped, constants folded, equal nodes merged and 
 """
 
 import functools
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from shrink.estimator.program import kinds, shapes
-from shrink.estimator.program.nodes import Op, Program, Shape, Value
+from shrink.estimator.program.nodes import Op, Program, Shape, Value, post_order
 from shrink.internals.tf_api import traced_graph
 from shrink.internals.tf_graphs import handle_contents
 
@@ -73,21 +72,6 @@ def describe(tensor: Any) -> Value:
     return Value(tuple(1 if size is None else size for size in sizes), *_type_facts(tensor.dtype))
 
 
-def _in_order(graph: Any) -> Iterator[tuple[Any, Sequence[Any]]]:
-    """Operations and their inputs by creation, except where a loop was given later inputs."""
-    seen = set()
-    for first in graph.get_operations():
-        stack = [first]
-        while stack:
-            op = stack[-1]
-            inputs = op.inputs
-            if missing := [tensor.op for tensor in inputs if tensor.op not in seen]:
-                stack += missing
-            elif stack.pop() not in seen:
-                seen.add(op)
-                yield op, inputs
-
-
 def _source(tensor: Any) -> Any:
     while True:
         op = tensor.op
@@ -100,6 +84,8 @@ def _source(tensor: Any) -> Any:
 
 
 class _Reader:
+    """Builds one Program. The body of each loop or branch gets a reader of its own."""
+
     def __init__(self, xla: bool, prefix: str = "") -> None:
         self.xla = xla
         self.prefix = prefix
@@ -119,11 +105,13 @@ class _Reader:
         values: dict[Any, list[Value]] = dict(given)
         stands_for: dict[Any, list[Op]] = {}
         # TensorFlow puts a control dependency on an operation's constants rather than on itself.
-        # Equal constants are merged here, so their readers must wait in their place.
+        # Equal constants are merged here, so the operations that read them inherit the wait.
         passed_on: dict[Any, list[Op]] = {}
-        for op, tensors in _in_order(graph):
+        # In the order of creation, except where a loop was later given more inputs.
+        for op in post_order(graph.get_operations(), lambda op: [t.op for t in op.inputs][::-1]):
             if op in given:
                 continue
+            tensors = op.inputs
             inputs = [values[tensor.op][tensor.value_index] for tensor in tensors]
             controls = [] if self.xla else op.control_inputs
             own = [node for other in controls for node in stands_for.get(other, ())]
@@ -154,21 +142,21 @@ class _Reader:
         touches_state = any(value.is_handle for value in inputs) or (
             op_type in kinds.RANDOM and not op_type.startswith("Stateless")
         )
-        is_own = touches_state or op_type in kinds.NEW_LISTS
-        twins = [] if is_own else self._twins(op, op_type, inputs, after)
-        for twin in twins:
-            if op_type == "Const" or twin.op.node_def.attr == op.node_def.attr:
-                return twin.outputs
+        is_unique = touches_state or op_type in kinds.NEW_LISTS
+        candidates = [] if is_unique else self._similar(op, op_type, inputs, after)
+        for earlier in candidates:
+            if op_type == "Const" or earlier.op.node_def.attr == op.node_def.attr:
+                return earlier.outputs
         node = Op(op_type, self.prefix + op.name, inputs, _results(op, op_type, inputs), op, after)
         node.has_effect = touches_state and bool(inputs) and inputs[0].is_handle
         node.has_effect &= op_type not in _PURE_READS
         if op_type in kinds.SHAPE_QUERIES or not touches_state:
             _fold(node)
-        twins.append(node)
+        candidates.append(node)
         self.nodes.append(node)
         return node.outputs
 
-    def _twins(self, op: Any, op_type: str, inputs: list[Value], after: list[Op]) -> list[Op]:
+    def _similar(self, op: Any, op_type: str, inputs: list[Value], after: list[Op]) -> list[Op]:
         """The earlier nodes that differ from `op` in their attributes at most."""
         if op_type == "Const":
             return self._equal.setdefault(op.get_attr("value").SerializeToString(), [])

@@ -11,7 +11,7 @@ from shrink.estimator.program import kinds
 from shrink.estimator.program.nodes import Shape, Value
 
 LARGEST_KNOWN = 64  # elements; enough for any shape, axis list or padding
-# Which input spells out the result's shape.
+# Which input holds the result's shape.
 _SHAPE_INPUT = {
     **dict.fromkeys(kinds.INPUT_GRADIENTS | kinds.RANDOM, 0),
     **dict.fromkeys(kinds.FILTER_GRADIENTS, 1),
@@ -166,9 +166,7 @@ def _derive_from_constants(op: Any, op_type: str, shape: Shape, known: list[Any]
         return tuple(size * int(times) for size, times in zip(shape, known[0], strict=True))
     if op_type in ("Pad", "MirrorPad"):
         return tuple(size + int(pad.sum()) for size, pad in zip(shape, known[0], strict=True))
-    if op_type in ("ResizeBilinear", "ResizeNearestNeighbor", "ResizeBicubic"):
-        return (shape[0], *map(int, known[0]), shape[3])
-    if op_type in ("ResizeBilinearGrad", "ResizeNearestNeighborGrad"):
+    if op_type == "ResizeBicubic" or op_type.startswith(("ResizeBilinear", "ResizeNearest")):
         return (shape[0], *map(int, known[0]), shape[3])
     return None
 

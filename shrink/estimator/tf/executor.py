@@ -20,7 +20,7 @@ from shrink.estimator.tf import grappler
 from shrink.estimator.tf.layouts import add_transposes
 from shrink.estimator.trace import Buffer, MemoryTrace
 
-_RACES = 4
+_THREAD_ORDERS = 4
 _ALIGNMENT = 64
 _CONSTANTS = frozenset({"Const", "Folded", "Fill"})
 _INLINE = kinds.VIEWS | _CONSTANTS | {"NoOp", "ReadVariableOp", "Exit", "Boundary"}
@@ -42,7 +42,7 @@ def execute(program: Program, profile: Profile) -> MemoryTrace:
         add_transposes(program)
     graph = _Dataflow(program, profile)
     traces = []
-    for seed in range(_RACES if profile.threads > 1 and not is_split else 1):
+    for seed in range(_THREAD_ORDERS if profile.threads > 1 and not is_split else 1):
         traces.append(_Run(graph, random.Random(seed) if seed else None).trace)
         if not is_split:
             pad_as_bfc(traces[-1])
@@ -57,7 +57,7 @@ def execute(program: Program, profile: Profile) -> MemoryTrace:
 
 
 def _flatten(program: Program, profile: Profile, gate: list[Op], trips: int) -> list[Op]:
-    """The nodes with loops and branches opened. `trips` says how often each really runs."""
+    """The nodes with bodies inlined, after `gate`. Each node's `trips` is how often it runs."""
     flat: list[Op] = []
     for node in program.nodes:
         if node.type not in _CONSTANTS:
@@ -76,8 +76,8 @@ def _flatten(program: Program, profile: Profile, gate: list[Op], trips: int) -> 
         start = Op("NoOp", node.name, [], [], after=list(opened))
         inner = _flatten(body, profile, [start], node.trips if node.type == "While" else trips)
         # The node stays as the exit, which holds a loop's invariants until the end.
-        held = node.inputs[len(own) :] if node.type == "While" else []
-        node.type, node.inputs, node.after = "Exit", body.results + held, [start, *inner]
+        invariants = node.inputs[len(own) :] if node.type == "While" else []
+        node.type, node.inputs, node.after = "Exit", body.results + invariants, [start, *inner]
         node.trips = trips
         for added in (*opened, start, *inner):
             added.backward = node.backward
@@ -96,7 +96,7 @@ def _is_aligned_run(part: Value, whole: Value, starts: Value) -> bool:
 
 
 class _Dataflow:
-    """What every run of a program shares."""
+    """The flattened program with its dependencies and costs, which all its runs share."""
 
     def __init__(self, program: Program, profile: Profile) -> None:
         self.program, self.threads, self.onednn = program, profile.threads, profile.onednn
@@ -128,34 +128,36 @@ class _Dataflow:
 
 
 class _Run:
-    def __init__(self, graph: _Dataflow, chance: random.Random | None) -> None:
-        self.graph, self.chance = graph, chance
+    """One simulated run, recorded in `trace`. `rng` varies the order and speed of threads."""
+
+    def __init__(self, graph: _Dataflow, rng: random.Random | None) -> None:
+        self.graph, self.rng = graph, rng
         self.trace = trace = MemoryTrace()
-        self.held: dict[Value, Buffer] = {}
+        self.buffer_of: dict[Value, Buffer] = {}
         self.repeated: set[Buffer] = set()
         self.list_bytes: dict[Buffer, int] = {}
         self.waits = dict(graph.waits)
         for value in graph.program.arguments:
-            holders = 1 if value.is_handle else 1 + graph.uses[value]
-            self.held[value] = Buffer(value.bytes, value, holders=holders)
-            trace.arguments.append(self.held[value])
+            references = 1 if value.is_handle else 1 + graph.uses[value]
+            self.buffer_of[value] = Buffer(value.bytes, value, references=references)
+            trace.arguments.append(self.buffer_of[value])
         trace.buffers += trace.arguments
         if graph.on_gpu:
-            self._run_in_turn()
+            self._run_on_one_stream()
         else:
-            self._schedule()
-        trace.results = [self.held.get(value) for value in graph.program.results]
+            self._run_on_threads()
+        trace.results = [self.buffer_of.get(value) for value in graph.program.results]
 
-    def _run_in_turn(self) -> None:
+    def _run_on_one_stream(self) -> None:
         """A GPU's kernels only have to be queued, so one thread takes them, oldest first."""
         ready = deque(node for node in self.graph.nodes if not self.waits[node])
         while ready:
             node = ready.popleft()
             ready += self._finish(node, self._start(node))
 
-    def _schedule(self) -> None:
-        """A thread goes on with the newest node that it woke, or else steals another's oldest."""
-        graph, chance = self.graph, self.chance
+    def _run_on_threads(self) -> None:
+        """Work stealing: a thread takes the newest node of its own queue, or another's oldest."""
+        graph, rng = self.graph, self.rng
         queues: list[deque[Op]] = [deque() for _ in range(graph.threads)]
         queues[0] += self._kernels_among([node for node in graph.nodes if not self.waits[node]])
         idle = list(reversed(range(graph.threads)))
@@ -166,7 +168,7 @@ class _Run:
                 thread = idle.pop()
                 queue = queues[thread] or next(other for other in queues if other)
                 node = queue.pop() if queue is queues[thread] else queue.popleft()
-                seconds = graph.seconds[node] * (chance.uniform(0.5, 2) if chance else 1)
+                seconds = graph.seconds[node] * (rng.uniform(0.5, 2) if rng else 1)
                 heapq.heappush(running, (clock + seconds, thread, node, self._start(node)))
             if not running:
                 return
@@ -175,15 +177,15 @@ class _Run:
             idle.append(thread)
 
     def _kernels_among(self, ready: list[Op]) -> list[Op]:
-        """Run the trivial nodes at once, and return the others, with those that they wake."""
+        """Run the trivial nodes at once, and return the kernels that are then ready."""
         kernels = []
         for node in ready:
             if node.type in _INLINE:
                 ready += self._finish(node, self._start(node))
             else:
                 kernels.append(node)
-        if self.chance and len(kernels) > 1:
-            self.chance.shuffle(kernels)
+        if self.rng and len(kernels) > 1:
+            self.rng.shuffle(kernels)
         return kernels
 
     def _start(self, node: Op) -> list[Buffer]:
@@ -193,24 +195,24 @@ class _Run:
             trace.boundary = trace.tick()
         if node.type not in _INLINE:
             for value in node.inputs:
-                self.held[value].last_read = trace.now
+                self.buffer_of[value].last_read = trace.now
         temporary = []
         if kinds.writes_variable(node.type) or kinds.is_sparse_access(node.type):
             self._write(node)
         for index, value in enumerate(node.outputs):
-            buffer = self.held[value] = self._result(node, index, value)
-            buffer.holders += 1 + self.graph.uses[value]
+            buffer = self.buffer_of[value] = self._result(node, index, value)
+            buffer.references += 1 + self.graph.uses[value]
             temporary.append(buffer)
         if scratch := self.graph.scratch.get(node):
             like = Value((scratch,), "uint8", 1, node)
-            temporary.append(trace.allocate(Buffer(scratch, like, "scratch", holders=1)))
+            temporary.append(trace.allocate(Buffer(scratch, like, "scratch", references=1)))
         return temporary
 
     def _finish(self, node: Op, temporary: list[Buffer]) -> list[Op]:
         """Let go of the node's buffers, and return the nodes that can now run."""
         for value in node.inputs:
             if not value.is_handle:
-                self._release(self.held[value])
+                self._release(self.buffer_of[value])
         for buffer in temporary:
             self._release(buffer)
         woken = []
@@ -221,8 +223,8 @@ class _Run:
         return woken
 
     def _release(self, buffer: Buffer) -> None:
-        buffer.holders -= 1
-        if not buffer.holders:
+        buffer.references -= 1
+        if not buffer.references:
             buffer.end = self.trace.tick()
             for element in buffer.contents:
                 self._release(element)
@@ -234,9 +236,9 @@ class _Run:
         op_type = node.type
         if op_type in _CONSTANTS and value.is_static:
             # The kernel keeps its tensor from one step to the next.
-            self.trace.buffers.append(Buffer(value.bytes, value, "scratch", holders=1))
+            self.trace.buffers.append(Buffer(value.bytes, value, "scratch", references=1))
             return self.trace.buffers[-1]
-        inputs = [self.held[source] for source in node.inputs]
+        inputs = [self.buffer_of[source] for source in node.inputs]
         if op_type in ("Exit", "IdentityN"):
             return inputs[index]
         if op_type in kinds.VIEWS or op_type.startswith("Inplace"):
@@ -254,19 +256,19 @@ class _Run:
         if op_type in _FORWARDING or (op_type == "MaxPoolGrad" and not self.graph.onednn):
             for source, buffer in zip(node.inputs, inputs, strict=True):
                 fits = source.bytes == value.bytes == buffer.bytes and source.dtype == value.dtype
-                if fits and buffer.holders == 1:
+                if fits and buffer.references == 1:
                     return self.trace.overwrite(buffer, value)
         return self._new(value)
 
     def _container(self, value: Value, contents: list[Buffer]) -> Buffer:
         for buffer in contents:
-            buffer.holders += 1
+            buffer.references += 1
         return self.trace.allocate(Buffer(0, value, contents=tuple(contents)))
 
     def _list(self, node: Op, value: Value, inputs: list[Buffer]) -> Buffer:
         """A list is a buffer of no bytes that holds its elements' buffers."""
-        lists = [held for source, held in zip(node.inputs, inputs, strict=True) if source.is_list]
-        size = max((self.list_bytes.get(held, 0) for held in lists), default=0)
+        lists = [each for source, each in zip(node.inputs, inputs, strict=True) if source.is_list]
+        size = max((self.list_bytes.get(each, 0) for each in lists), default=0)
         contents = lists
         if node.type in ("TensorListFromTensor", "ZerosLike"):
             size = size or node.inputs[0].bytes
@@ -276,7 +278,7 @@ class _Run:
             overwrites = node.type == "TensorListSetItem" and node.inputs[1].is_static
             count = 1 if overwrites else node.trips
             size = count * node.inputs[-1].bytes
-            if count > 1 and self._is_made_anew(element, node) and element not in self.repeated:
+            if count > 1 and self._is_new_each_trip(element, node) and element not in self.repeated:
                 self.repeated.add(element)
                 one = element.value_at(self.trace.now)
                 earlier = one.like((count - 1, *one.shape))
@@ -286,25 +288,25 @@ class _Run:
         self.list_bytes[buffer] = size
         return buffer
 
-    def _elements(self, value: Value, maker: Op | None, pieces: int) -> Buffer:
-        value.node = maker
-        return self.trace.allocate(Buffer(value.bytes, value, pieces=pieces))
+    def _elements(self, value: Value, producer: Op | None, allocations: int) -> Buffer:
+        value.node = producer
+        return self.trace.allocate(Buffer(value.bytes, value, allocations=allocations))
 
-    def _is_made_anew(self, element: Buffer, store: Op) -> bool:
+    def _is_new_each_trip(self, element: Buffer, store: Op) -> bool:
         """Whether each trip stores another buffer, and not one from outside the loop again."""
-        maker = element.value_at(self.trace.now).node
-        if maker is None or not element.bytes:
+        producer = element.value_at(self.trace.now).node
+        if producer is None or not element.bytes:
             return False
-        return not maker.outputs[0].is_static and maker.trips == store.trips
+        return not producer.outputs[0].is_static and producer.trips == store.trips
 
     def _write(self, node: Op) -> None:
         handle = node.inputs[0]
-        old = self.held[handle]
-        new = self.held[node.inputs[1]] if node.type == "AssignVariableOp" else old
-        if new is old and old.holders == 1:
+        old = self.buffer_of[handle]
+        new = self.buffer_of[node.inputs[1]] if node.type == "AssignVariableOp" else old
+        if new is old and old.references == 1:
             return
         if new is old or handle in self.graph.copied_on_read:
             new = self._new(handle)
-        new.holders += 1
-        self.held[handle] = new
+        new.references += 1
+        self.buffer_of[handle] = new
         self._release(old)

@@ -10,12 +10,11 @@ _CPU_PRESSURE_BYTES = 0.8 * 256 * 2**20
 
 
 def rewrite(program: Program, *, is_body: bool = False) -> None:
-    uses = Counter(value for node in program.nodes for value in node.inputs)
-    uses.update(program.results)
+    uses = program.uses()
     for node in program.nodes:
         for body in node.bodies:
             rewrite(body, is_body=True)
-    if not is_body:  # there, constants wait for the loop, and so stay where they are
+    if not is_body:  # a body's constants have control dependencies, which block this
         _push_down_constants(program, uses)
     _merge_sums(program, uses)
 
@@ -66,16 +65,13 @@ def add_accumulators(program: Program, trace: MemoryTrace) -> None:
 
     That variable starts from a tensor of zeros, which constant folding then makes resident.
     """
-    totals = trace.totals()
-    peak = max(range(len(totals)), key=totals.__getitem__)
-    if totals[peak] <= _CPU_PRESSURE_BYTES:
+    if trace.peak() <= _CPU_PRESSURE_BYTES:
         return
+    peak = trace.peak_tick()
     alive = {buffer.value_at(peak): buffer for buffer in trace.alive_at(peak)}
     for node in program.nodes:
-        if node.type == "AddN" and len(node.inputs) > 2:
-            terms = [alive[value] for value in node.inputs if value in alive]
-            if terms:
-                total = node.outputs[0]
-                end = min(term.end for term in terms)
-                trace.buffers.append(Buffer(total.bytes, total, "scratch"))
-                trace.buffers.append(Buffer(total.bytes, total, start=peak, end=end))
+        ends = [alive[value].end for value in node.inputs if value in alive]
+        if node.type == "AddN" and len(node.inputs) > 2 and ends:
+            total = node.outputs[0]
+            trace.buffers.append(Buffer(total.bytes, total, "scratch"))
+            trace.buffers.append(Buffer(total.bytes, total, start=peak, end=min(ends)))

@@ -63,6 +63,6 @@ def _kernel_of(node: Op) -> Value | None:
 
 
 def _is_image(value: Value) -> bool:
-    """Whether its two layouts differ."""
+    """Whether channels first and channels last order its elements differently."""
     shape = value.shape
     return len(shape) in (4, 5) and not value.is_handle and 1 < shape[-1] < math.prod(shape[1:])

@@ -50,24 +50,28 @@ def _smallest(
     if is_split:
         orders = [sorted(order, key=lambda kernel: kernel.source.backward) for order in orders]
     return min(
-        (_Assignment(computation, order, arguments).run(inner) for order in orders),
+        (_BufferAssignment(computation, order, arguments).run(inner) for order in orders),
         key=MemoryTrace.peak,
     )
 
 
-class _Assignment:
-    """Puts each result where the argument it replaces was, in a dying input, or in a new buffer."""
+class _BufferAssignment:
+    """Gives each result a buffer, for one order of the kernels.
+
+    It tries the argument that the result replaces, then an input read for the last time, and
+    else allocates.
+    """
 
     def __init__(self, computation: Computation, order: list[Kernel], arguments: list[Value]):
         self.computation, self.order = computation, order
         self.trace = MemoryTrace(arguments=[Buffer(value.bytes, value) for value in arguments])
         self.arguments = dict(zip(arguments, self.trace.arguments, strict=True))
-        self.held: dict[Value, Buffer] = {}  # the buffers that this computation allocated
-        self.behind = behind = schedules.originals(computation)
-        self.last = {behind.get(v, v): i for i, kernel in enumerate(order) for v in kernel.reads}
-        self.last.update((behind.get(value, value), len(order)) for value in computation.results)
-        # Only an explicit update overwrites part of a tuple. A library call returns one, with its
-        # workspace. From Ampere on some matrix products do not, which is ignored.
+        self.allocated: dict[Value, Buffer] = {}  # the buffers that this computation allocated
+        self.aliases = aliases = schedules.barrier_aliases(computation)
+        self.last = {aliases.get(v, v): i for i, kernel in enumerate(order) for v in kernel.reads}
+        self.last.update((aliases.get(value, value), len(order)) for value in computation.results)
+        # XLA reuses an element of a tuple only for an explicit update. A library call returns a
+        # tuple with its workspace, except for some products from Ampere on, which is ignored.
         self.in_tuples = {
             value
             for kernel in order
@@ -75,16 +79,17 @@ class _Assignment:
             for value in kernel.outputs
         }
         self.first_read: dict[Value, int] = {}
-        self.places = _places(computation, behind)
-        self.occupants = {place: place for place in self.places.values()}
-        self.lodgings = dict(self.occupants)
+        self.targets = _target_arguments(computation, aliases)
+        # Which value each argument's buffer holds now, and the reverse.
+        self.owners = {argument: argument for argument in self.targets.values()}
+        self.argument_of = dict(self.owners)
 
     def run(self, inner: dict[Kernel, MemoryTrace]) -> MemoryTrace:
         trace = self.trace
         for index, kernel in enumerate(self.order):
             if kernel.source.backward and trace.boundary is None:
                 trace.boundary = trace.tick()
-            inputs = dict.fromkeys(self.behind.get(value, value) for value in kernel.reads)
+            inputs = dict.fromkeys(self.aliases.get(value, value) for value in kernel.reads)
             dying = {value: None for value in inputs if self.last[value] == index}
             if kernel.kind is Kind.BARRIER:
                 self._free(dying)
@@ -94,61 +99,61 @@ class _Assignment:
                 if buffer := self._buffer(value):
                     buffer.last_read = trace.now
             for position in range(len(kernel.outputs)):
-                self._house(kernel, position, index, dying)
+                self._assign(kernel, position, index, dying)
             if kernel.scratch:
                 workspace = Value((kernel.scratch,), "uint8", 1, kernel.source)
                 trace.allocate(Buffer(kernel.scratch, workspace, "scratch")).end = trace.tick()
             if kernel in inner:
                 trace.splice(inner[kernel])
             self._free([*dying, *(r for r in kernel.outputs if r not in self.last)])
-        trace.results = [self._buffer(self.behind.get(v, v)) for v in self.computation.results]
+        trace.results = [self._buffer(self.aliases.get(v, v)) for v in self.computation.results]
         return trace
 
     def _free(self, values: Iterable[Value]) -> None:
         for value in values:
-            if value in self.held:
-                self.held[value].end = self.trace.tick()
+            if value in self.allocated:
+                self.allocated[value].end = self.trace.tick()
 
     def _buffer(self, value: Value) -> Buffer | None:
-        return self.arguments.get(value) or self.held.get(value)
+        return self.arguments.get(value) or self.allocated.get(value)
 
-    def _house(self, kernel: Kernel, position: int, index: int, dying: dict[Value, None]) -> None:
+    def _assign(self, kernel: Kernel, position: int, index: int, dying: dict[Value, None]) -> None:
         result = kernel.outputs[position]
         updated = kernel.updates[position : position + 1]
         aligned = kernel.aligned - self.in_tuples
         choices = updated or [value for value in kernel.reads if value in aligned]
-        donors = [self.behind.get(value, value) for value in choices]
-        donors = [value for value in donors if value in dying and value.bytes == result.bytes]
-        place = self.places.get(result)
-        if place is None and updated and donors:
-            place = self.lodgings.get(donors[0])
-        if place:
-            occupant = self.occupants[place]
-            needed_until = self.last.get(occupant, -1)
-            if occupant is place and needed_until > index:
+        reusable = [self.aliases.get(value, value) for value in choices]
+        reusable = [value for value in reusable if value in dying and value.bytes == result.bytes]
+        argument = self.targets.get(result)
+        if argument is None and updated and reusable:
+            argument = self.argument_of.get(reusable[0])
+        if argument:
+            owner = self.owners[argument]
+            needed_until = self.last.get(owner, -1)
+            if owner is argument and needed_until > index:
                 # The old value is read later, so all of its readers get a copy.
-                copy = self.trace.allocate(Buffer(place.bytes, place, "scratch"))
-                copy.start = self.first_read.get(place, copy.start)
-                self.held[place], needed_until = copy, -1
-                del self.lodgings[place]
-            if needed_until < index or occupant in donors:
-                if occupant not in self.held:
-                    dying.pop(occupant, None)
-                self.occupants[place], self.lodgings[result] = result, place
+                copy = self.trace.allocate(Buffer(argument.bytes, argument, "scratch"))
+                copy.start = self.first_read.get(argument, copy.start)
+                self.allocated[argument], needed_until = copy, -1
+                del self.argument_of[argument]
+            if needed_until < index or owner in reusable:
+                if owner not in self.allocated:
+                    dying.pop(owner, None)
+                self.owners[argument], self.argument_of[result] = result, argument
                 return
-        if donor := next((value for value in donors if value in self.held), None):
-            del dying[donor]
-            self.held[result] = self.trace.overwrite(self.held[donor], result)
+        if reused := next((value for value in reusable if value in self.allocated), None):
+            del dying[reused]
+            self.allocated[result] = self.trace.overwrite(self.allocated[reused], result)
         else:
-            self.held[result] = self.trace.allocate(Buffer(result.bytes, result))
+            self.allocated[result] = self.trace.allocate(Buffer(result.bytes, result))
 
 
-def _places(computation: Computation, behind: dict[Value, Value]) -> dict[Value, Value]:
-    """The argument in whose buffer each result, and each value updated into it, should lie."""
-    places = {behind.get(new, new): old for new, old in computation.replaces if new is not old}
+def _target_arguments(computation: Computation, aliases: dict[Value, Value]) -> dict[Value, Value]:
+    """For each result, and each value updated in place into one, the argument that it replaces."""
+    targets = {aliases.get(new, new): old for new, old in computation.replaces if new is not old}
     for kernel in reversed(computation.kernels):
         if kernel.kind is not Kind.BARRIER:
             for result, value in zip(kernel.outputs, kernel.updates, strict=False):
-                if result in places:
-                    places.setdefault(behind.get(value, value), places[result])
-    return places
+                if result in targets:
+                    targets.setdefault(aliases.get(value, value), targets[result])
+    return targets

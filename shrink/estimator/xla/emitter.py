@@ -1,6 +1,5 @@
 """Emits the kernels of one computation, and follows the layout of their results."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +7,7 @@ from shrink.estimator.program import kinds
 from shrink.estimator.program.nodes import Op, Program, Shape, Value
 from shrink.estimator.xla.kernels import Kernel, Kind
 
-# Each reader would branch on its index, so XLA seldom gives these to more than one.
+# Each fused copy would branch on its index, so XLA seldom fuses these into several readers.
 _CONCATENATIONS = ("ConcatV2", "Pack")
 
 
@@ -22,23 +21,24 @@ class TensorList:
 
 
 @dataclass
-class Shared:
+class LoweringState:
     """What a computation and the bodies inside it have in common."""
 
-    layouts: bool
+    layouts: bool  # whether to emit the transposes that cuDNN needs
     channels_first: set[Value] = field(default_factory=set)
     lists: dict[Value, TensorList] = field(default_factory=dict)
-    # A convolution's layout spreads back through a loop's slices, to the tensor that they cut.
-    cut_from: dict[Value, Value] = field(default_factory=dict)
-    turned_whole: set[Value] = field(default_factory=set)
+    # A convolution's layout spreads back through a loop's slices, to the sliced tensor.
+    sliced_from: dict[Value, Value] = field(default_factory=dict)
+    transposed_whole: set[Value] = field(default_factory=set)
 
 
 class Emitter:
-    def __init__(self, shared: Shared, program: Program, values: dict[Value, Value]) -> None:
+    """Appends kernels to one computation, and tracks which values have channels first."""
+
+    def __init__(self, shared: LoweringState, program: Program, values: dict[Value, Value]) -> None:
         self.shared = shared
         self.values = values  # by the program's value; for a handle, the variable's contents
-        self.uses = Counter(value for node in program.nodes for value in node.inputs)
-        self.uses.update(program.results)
+        self.uses = program.uses()
         self.node = Op("", "", [], [])  # the one being lowered
         self.kernels: list[Kernel] = []
         self.producers: dict[Value, Kernel] = {}
@@ -65,15 +65,15 @@ class Emitter:
         return value
 
     def loop(self, inputs: list[Value], like: Value, **facts: Any) -> Value:
-        """An element-by-element kernel, whose result lies as its inputs do."""
+        """An element-by-element kernel, whose result has the layout of its inputs."""
         kernel = self.emit(Kind.LOOP, inputs, [like], **facts)
         kernel.reads |= {v: like.size * v.itemsize for v in inputs if 1 < v.size < like.size}
         whole = [value for value in inputs if value.size == like.size and value in self.producers]
         whole = [value for value in whole if self.producers[value].reads]
-        turned = self.shared.channels_first.intersection(inputs)
-        if any(value.size == like.size for value in turned):
+        transposed = self.shared.channels_first.intersection(inputs)
+        if any(value.size == like.size for value in transposed):
             self.shared.channels_first.add(kernel.outputs[0])
-        if not turned or turned.issuperset(whole):
+        if not transposed or transposed.issuperset(whole):
             kernel.aligned = {value for value in inputs if value.size == like.size}
         return kernel.outputs[0]
 
@@ -82,9 +82,9 @@ class Emitter:
         if part or self.node.type in kinds.SLICES:
             kernel.reads[inputs[0]] = like.bytes
             if len(like.shape) > 2 and inputs[0] not in self.producers:
-                self.shared.cut_from[kernel.outputs[0]] = inputs[0]
-        if whole := self.shared.cut_from.get(inputs[0]):
-            self.shared.cut_from[kernel.outputs[0]] = whole
+                self.shared.sliced_from[kernel.outputs[0]] = inputs[0]
+        if whole := self.shared.sliced_from.get(inputs[0]):
+            self.shared.sliced_from[kernel.outputs[0]] = whole
         if len(like.shape) > 2 and not self.shared.channels_first.isdisjoint(inputs):
             self.shared.channels_first.add(kernel.outputs[0])
         return kernel.outputs[0]
@@ -120,14 +120,14 @@ class Emitter:
         kernel.reads[target] = 0
         return kernel.outputs[0]
 
-    def scatter(self, base: Value, changes: list[Value], lies_as: Value) -> Value:
+    def scatter(self, base: Value, changes: list[Value], layout_of: Value) -> Value:
         result = self.update(base, changes)
-        if lies_as in self.shared.channels_first:
+        if layout_of in self.shared.channels_first:
             self.shared.channels_first.add(result)
         return result
 
     def own_zeros(self, like: Value) -> Value:
-        """Zeros to overwrite. Where others read them too, they are written twice at the outset."""
+        """Zeros to overwrite. If other kernels read such zeros, one kernel writes both copies."""
         zeros = self.zeros(like)
         if like.shape not in self.compared:
             return zeros

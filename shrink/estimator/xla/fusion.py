@@ -1,7 +1,7 @@
 """Merge kernels as XLA's GPU compiler does.
 
-A producer moves into all of its readers or into none, the move that saves the most memory traffic
-first. What is merged is never stored, and is computed again by each reader.
+A producer is fused into all of its readers or into none, in the order of the memory traffic saved.
+A fused result is never stored: each reader computes it again.
 """
 
 import heapq
@@ -12,7 +12,7 @@ from shrink.estimator.xla.kernels import MOST_OPERANDS, Computation, Kernel, Kin
 from shrink.estimator.xla.multi_output import fuse_outputs
 
 _LAUNCH_BYTES = 2_000_000  # what a card moves in the microsecond that XLA allows for a launch
-# How much faster XLA takes it to read a value again, by the cache that it fits. These are a T4's.
+# XLA's speedup for reading a value again, by the size of the cache that holds it. These are a T4's.
 _CACHE_SPEEDUPS = ((80 * 2**10, 20.0), (4 * 2**20, 2.5))
 _FUSIBLE = (Kind.LOOP, Kind.ROOT, Kind.REDUCTION)
 

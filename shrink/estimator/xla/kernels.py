@@ -9,8 +9,8 @@ MOST_OPERANDS = 96  # of one fused kernel
 
 
 class Kind(enum.Enum):
-    LOOP = enum.auto()  # takes its producers in, and can itself move into its readers
-    ROOT = enum.auto()  # takes its producers in, but its results are always stored
+    LOOP = enum.auto()  # elementwise: fuses with its producers and into its readers
+    ROOT = enum.auto()  # fuses with its producers, but its results are always stored
     REDUCTION = enum.auto()  # likewise
     OPAQUE = enum.auto()  # a library call or control flow
     BARRIER = enum.auto()  # its results are its inputs
@@ -18,6 +18,8 @@ class Kind(enum.Enum):
 
 @dataclass(eq=False, slots=True)
 class Kernel:
+    """One launch. Fusion merges other kernels into it, which changes what it reads and writes."""
+
     kind: Kind
     source: Op
     reads: dict[Value, int]  # the bytes that it reads of each input
@@ -36,7 +38,7 @@ Readers = dict[Value, dict[Kernel, None]]  # ordered sets
 
 @dataclass(eq=False)
 class Computation:
-    """Kernels in an order that can run."""
+    """A lowered Program, with its kernels in topological order."""
 
     kernels: list[Kernel]
     results: list[Value]

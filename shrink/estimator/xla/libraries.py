@@ -12,14 +12,15 @@ from shrink.estimator.xla.kernels import Kind
 _TAKE_A_BIAS = kinds.MATMULS | {"Conv2D", "Conv3D"}  # XLA leaves out depthwise convolutions
 _CUBLAS_WORKSPACE = 4 * 2**20
 _TENSOR_CORE_CHANNELS = 8
+_MOST_CHANNEL_GROWTH = 1.35  # XLA's limit on padding channels
 _TILE, _TILES_TO_FILL = (64, 128), 64  # for a mid-range card
 _LEAST_SPLIT_SUM, _SPLIT_MULTIPLE = 1536, 16
 
 
 def convolution(emitter: Emitter, node: Op) -> Value:
     image, kernel, output = convolution_parts(node)
-    result, turned = node.outputs[0], emitter.shared.channels_first
-    halves = image.itemsize == 2  # tensor cores read channels last, in groups of eight
+    result, transposed = node.outputs[0], emitter.shared.channels_first
+    is_16_bit = image.itemsize == 2  # tensor cores read channels last, in groups of eight
     padding = uneven_padding(node, image, kernel, output)
     operands = []
     for part in (image, kernel, output):
@@ -28,15 +29,15 @@ def convolution(emitter: Emitter, node: Op) -> Value:
         value, shape = emitter.values[part], part.shape
         if part is kernel:
             value = emitter.copy(value, "filter") if math.prod(shape[:-2]) > 1 else value
-        elif emitter.shared.layouts and not halves and value not in turned and shape[-1] > 1:
-            if whole := emitter.shared.cut_from.get(value):
-                emitter.shared.turned_whole.add(whole)
+        elif emitter.shared.layouts and not is_16_bit and value not in transposed and shape[-1] > 1:
+            if whole := emitter.shared.sliced_from.get(value):
+                emitter.shared.transposed_whole.add(whole)
             value = emitter.copy(value, "first")
         if part is image and padding:
             shape = padding
         if part is output and node.type == "DepthwiseConv2dNativeBackpropInput":
             shape = (*image.shape[:-1], shape[-1])  # strides become zeros between the rows
-        if halves and part is not kernel and not node.type.startswith("Depthwise"):
+        if is_16_bit and part is not kernel and not node.type.startswith("Depthwise"):
             shape = (*shape[:-1], _padded_channels(shape[-1]))
         if math.prod(shape) > part.size:
             value = emitter.copy(value, shape, part.like(shape))
@@ -44,8 +45,8 @@ def convolution(emitter: Emitter, node: Op) -> Value:
     (value,) = emitter.emit(Kind.OPAQUE, operands, [result], flops=node_flops(node)).outputs
     if result is kernel:
         return emitter.copy(value, "filter") if math.prod(kernel.shape[:-2]) > 1 else value
-    if emitter.shared.layouts and not halves and result.shape[-1] > 1:
-        turned.add(value)
+    if emitter.shared.layouts and not is_16_bit and result.shape[-1] > 1:
+        transposed.add(value)
     return value
 
 
@@ -72,8 +73,8 @@ def _pads_to_split(product: Op) -> bool:
     return tiles < _TILES_TO_FILL and length >= _LEAST_SPLIT_SUM and length % _SPLIT_MULTIPLE > 0
 
 
-def absorb(emitter: Emitter, node: Op, inputs: list[Value]) -> Value | None:
-    """Let the library call that made an input add to it too, as cuDNN and cuBLAS can."""
+def fuse_epilogue(emitter: Emitter, node: Op, inputs: list[Value]) -> Value | None:
+    """Fuse an addition into the cuDNN or cuBLAS call that made one of its terms, if possible."""
     if node.type not in ("AddV2", "BiasAdd", "AddN") or len(inputs) != 2:
         return None
     for index, product in enumerate(inputs):
@@ -108,4 +109,4 @@ def _padded_channels(channels: int) -> int:
     if channels == 3:
         return 4
     padded = -(-channels // _TENSOR_CORE_CHANNELS) * _TENSOR_CORE_CHANNELS
-    return padded if padded <= 1.35 * channels else channels  # XLA's limit on the growth
+    return padded if padded <= _MOST_CHANNEL_GROWTH * channels else channels

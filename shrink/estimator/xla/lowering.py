@@ -1,7 +1,7 @@
 """Turn a Program into the unfused kernels that XLA starts from.
 
 Variables become values that kernels replace, lists become dense tensors, and composite operations
-fall apart. The copies that cuDNN's and cuBLAS's layouts call for are made explicit.
+are decomposed. The copies that cuDNN's and cuBLAS's layouts need are made explicit.
 """
 
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from shrink.estimator.costs.ops import node_flops
 from shrink.estimator.program import kinds
 from shrink.estimator.program.nodes import Op, Program, Shape, Value
 from shrink.estimator.xla import libraries
-from shrink.estimator.xla.emitter import Emitter, Shared, TensorList
+from shrink.estimator.xla.emitter import Emitter, LoweringState, TensorList
 from shrink.estimator.xla.kernels import Computation, Kernel, Kind
 
 _COMPARE_WITH_ZEROS = frozenset(
@@ -27,8 +27,8 @@ _CHEAP = (
 
 
 def lower(program: Program, *, layouts: bool) -> Computation:
-    """Without `layouts`, activations are taken to lie as every kernel wants them."""
-    shared = Shared(layouts)
+    """Without `layouts`, activations are assumed to have the layout that each kernel needs."""
+    shared = LoweringState(layouts)
     handles = [value for value in program.arguments if value.is_handle]
     lowering = _Lowering(shared, program, {value: value for value in program.arguments})
     results = lowering.run()
@@ -38,8 +38,10 @@ def lower(program: Program, *, layouts: bool) -> Computation:
 
 
 class _Lowering(Emitter):
+    """Lowers the nodes of one Program. Each body inside it gets a lowering of its own."""
+
     def __init__(
-        self, shared: Shared, program: Program, values: dict[Value, Value], trips: int = 1
+        self, shared: LoweringState, program: Program, values: dict[Value, Value], trips: int = 1
     ) -> None:
         super().__init__(shared, program, values)
         self.program, self.trips = program, trips
@@ -129,8 +131,8 @@ class _Lowering(Emitter):
         return self.update(inputs[0], inputs[1:])
 
     def _pointwise(self, node: Op, inputs: list[Value]) -> Value:
-        if (absorbed := libraries.absorb(self, node, inputs)) is not None:
-            return absorbed
+        if (fused := libraries.fuse_epilogue(self, node, inputs)) is not None:
+            return fused
         if node.type == "ReluGrad" and (relu := node.inputs[1].node) and relu.type == "Relu":
             # XLA tests x > 0 for relu(x) > 0, and so keeps both tensors.
             inputs[1] = self.values.get(relu.inputs[0], inputs[1])
@@ -167,17 +169,16 @@ class _Lowering(Emitter):
         if op_type in kinds.NEW_LISTS:
             length = node.inputs[1].known
             value = self.loop([], node.outputs[0].like())
-            lists[value] = TensorList(
-                None if length is None or length < 0 else int(length), [value]
-            )
+            is_known = length is not None and length >= 0
+            lists[value] = TensorList(int(length) if is_known else None, [value])
             return [value]
         if op_type in ("TensorListSetItem", "TensorListPushBack"):
-            family = lists.get(inputs[0])
+            tensor_list = lists.get(inputs[0])
             result = self.update(inputs[0], inputs[1:])
-            if family and family.element is None:
-                family.element = element = inputs[-1]
-                for member in family.members:
-                    member.shape = (family.length or self.trips, *element.shape)
+            if tensor_list and tensor_list.element is None:
+                tensor_list.element = element = inputs[-1]
+                for member in tensor_list.members:
+                    member.shape = (tensor_list.length or self.trips, *element.shape)
                     member.dtype, member.itemsize = element.dtype, element.itemsize
                     member.bytes = member.shape[0] * element.bytes
             return [result]
@@ -222,9 +223,9 @@ class _Lowering(Emitter):
         carried = sorted(changed)
         fresh = [] if node.type == "While" else results[len(handles) :]
         updates = [initial[index] for index in carried]
-        turned = self.shared.turned_whole.intersection(inputs)
-        turned = {value for value in turned if self.trips == 1 or value in self.producers}
-        inputs = [self.copy(value, "first") if value in turned else value for value in inputs]
+        transposed = self.shared.transposed_whole.intersection(inputs)
+        transposed = {value for value in transposed if self.trips == 1 or value in self.producers}
+        inputs = [self.copy(value, "first") if value in transposed else value for value in inputs]
         kernel = self.emit(Kind.OPAQUE, inputs, updates + fresh, updates=updates, bodies=bodies)
         final = list(initial)
         for index, value in zip(carried, kernel.outputs, strict=False):

@@ -1,4 +1,4 @@
-"""Join kernels of one extent into kernels with several results, as XLA's GPU compiler does.
+"""Multi-output fusion: join kernels over equally many elements, as XLA's GPU compiler does.
 
 Two kernels join if they read the same value, or if one reads the other's result, unless a third
 kernel must run between them. All the results then exist at once.
@@ -21,7 +21,7 @@ def fuse_outputs(computation: Computation, readers: Readers) -> None:
     for value in readers:
         if value not in graph.producers:
             graph.join_readers_of(value)
-    # A kernel's set holds those of all its producers, and so is the larger number.
+    # A kernel's ancestor bits include those of its producers, so this is a topological order.
     computation.kernels = sorted(graph.ancestors, key=graph.ancestors.__getitem__)
 
 
@@ -86,7 +86,7 @@ class _Joiner:
         for value in kernel.reads:
             del self.readers[value][kernel]
             self.readers[value][into] = None
-        # Such a kernel overwrites a temporary only at times, so it is taken never to.
+        # A multi-output kernel overwrites a temporary only sometimes, so assume that it never does.
         crosswise = (kernel.reads.keys() - kernel.aligned) | (into.reads.keys() - into.aligned)
         aligned = (kernel.aligned | into.aligned) - crosswise
         into.aligned = {value for value in aligned if value not in self.producers}

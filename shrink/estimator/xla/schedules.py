@@ -6,11 +6,11 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shrink.estimator.program.nodes import Value
+from shrink.estimator.program.nodes import Value, post_order
 from shrink.estimator.xla.kernels import Computation, Kernel, Kind
 
-# Zeros need no input, so they can be made long before their use, whenever everything else that is
-# ready would take more. XLA's fusions with several results make that likelier than ours do.
+# The greedy order makes zeros early when every other ready kernel would allocate more. The real XLA
+# does so more often, since it has more multi-output fusions, so zeros count at this share.
 _EAGER_ZEROS = 0.75
 
 
@@ -21,17 +21,19 @@ def candidates(computation: Computation) -> Iterator[list[Kernel]]:
     yield graph.depth_first(None)
 
 
-def originals(computation: Computation) -> dict[Value, Value]:
-    """For each result of a barrier, the value whose buffer it is."""
-    behind: dict[Value, Value] = {}
+def barrier_aliases(computation: Computation) -> dict[Value, Value]:
+    """For each result of a barrier, the value whose buffer it shares."""
+    aliases: dict[Value, Value] = {}
     for kernel in computation.kernels:
         if kernel.kind is Kind.BARRIER:
             for result, value in zip(kernel.outputs, kernel.updates, strict=True):
-                behind[result] = behind.get(value, value)
-    return behind
+                aliases[result] = aliases.get(value, value)
+    return aliases
 
 
 class _Dependencies:
+    """The dependency graph of a computation's kernels, and ways to order it."""
+
     def __init__(self, computation: Computation) -> None:
         self.computation = computation
         self.kernels = computation.kernels
@@ -47,22 +49,22 @@ class _Dependencies:
 
     def greedy(self) -> list[Kernel]:
         """Always run the ready kernel that frees the most bytes, less those that it defines."""
-        behind = originals(self.computation)
+        aliases = barrier_aliases(self.computation)
         uses: dict[Kernel, list[Value]] = {}
         unread: dict[Value, dict[Kernel | None, None]] = {}
         for kernel in self.kernels:
-            values = dict.fromkeys(behind.get(value, value) for value in kernel.reads)
+            values = dict.fromkeys(aliases.get(value, value) for value in kernel.reads)
             uses[kernel] = [value for value in values if value in self.producers]
             for value in uses[kernel]:
                 unread.setdefault(value, {})[kernel] = None
         for value in self.computation.results:
-            unread.setdefault(behind.get(value, value), {})[None] = None
+            unread.setdefault(aliases.get(value, value), {})[None] = None
         waiting = {kernel: len(earlier) for kernel, earlier in self.before.items()}
         queue: list[tuple[float, int, int, Kernel]] = []
         order: dict[Kernel, None] = {}
         stamps = itertools.count()
 
-        def offer(kernel: Kernel) -> None:
+        def enqueue(kernel: Kernel) -> None:
             defined = kernel.scratch + sum(value.bytes for value in kernel.outputs)
             freed = sum(value.bytes for value in uses[kernel] if len(unread[value]) == 1)
             growth: float = 0 if kernel.kind is Kind.BARRIER else defined - freed
@@ -73,7 +75,7 @@ class _Dependencies:
 
         for kernel in self.kernels:
             if not waiting[kernel]:
-                offer(kernel)
+                enqueue(kernel)
         while queue:
             kernel = heapq.heappop(queue)[-1]
             if kernel in order:
@@ -84,16 +86,16 @@ class _Dependencies:
             for follower in self.after[kernel]:
                 waiting[follower] -= 1
                 if not waiting[follower]:
-                    offer(follower)
+                    enqueue(follower)
             for value in uses[kernel]:
                 if len(unread[value]) == 1:
                     (last,) = unread[value]
                     if last is not None and not waiting[last]:
-                        offer(last)
+                        enqueue(last)
         return list(order)
 
     def weights(self) -> dict[Kernel, tuple[int, int]]:
-        """Sort keys that put first the kernels with much fan-out and many bytes behind them."""
+        """Sort keys that put first the kernels with much fan-out and many bytes upstream."""
         weights: dict[Kernel, tuple[int, int]] = {}
         all_bytes = 0
         for kernel in self.depth_first(None):
@@ -109,21 +111,8 @@ class _Dependencies:
     def depth_first(self, key: Callable[[Kernel], Any] | None) -> list[Kernel]:
         """Each kernel as late as the results allow, its producers taken in the order of `key`."""
 
-        def pending(kernels: list[Kernel]) -> Iterator[Kernel]:
-            return iter(sorted(kernels, key=key) if key else kernels)
+        def ordered(kernels: list[Kernel]) -> list[Kernel]:
+            return sorted(kernels, key=key) if key else kernels
 
-        order: list[Kernel] = []
-        seen: set[Kernel] = set()
-        path: list[Kernel] = []
-        stack = [pending(self._producers_of(self.computation.results))]
-        while stack:
-            kernel = next(stack[-1], None)
-            if kernel is None:
-                stack.pop()
-                order += path[-1:]
-                del path[-1:]
-            elif kernel not in seen:
-                seen.add(kernel)
-                path.append(kernel)
-                stack.append(pending(self.before[kernel]))
-        return order
+        roots = ordered(self._producers_of(self.computation.results))
+        return list(post_order(roots, lambda kernel: ordered(self.before[kernel])))

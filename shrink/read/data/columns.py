@@ -26,8 +26,8 @@ def as_given(name: str, array: Any, dtype: str | None = None) -> Column:
         )
     own = "string" if is_text else "float32" if array.dtype == np.float64 else array.dtype.name
     column = Column(name, array, tuple(array.shape[1:]), dtype or own)
-    for piece in column.pieces():
-        check_finite(name, piece)
+    for rows in column.pieces():
+        check_finite(name, rows)
     return column
 
 

@@ -55,11 +55,11 @@ def as_fit_gives(source: Any) -> Any:
     def column(values: Any) -> Any:
         if isinstance(values, Mapping):
             return {key: column(value) for key, value in values.items()}
-        if isinstance(values, list | tuple) and not _is_plain_list(values):
+        if _is_nest(values):
             return tuple(map(column, values))
-        return (
-            None if values is None else columns.as_given("the step", data_sources.to_host(values))
-        )
+        if values is None:
+            return None
+        return columns.as_given("the step", data_sources.to_host(values))
 
     loaded = load_data(source)
     if isinstance(loaded, Data):
@@ -72,7 +72,7 @@ def as_fit_gives(source: Any) -> Any:
 def read_data(source: Any, model: keras.Model, *, loss: Any = None, targets: bool = True) -> Data:
     """Read a file, arrays or a data set. `loss` decides between integer and one-hot labels.
 
-    Without `targets`, the inputs do not stand in for missing ones.
+    With `targets`, the inputs may serve as the targets where the data has none.
     """
     if isinstance(source, Data):
         return source
@@ -153,8 +153,7 @@ def _split(
             f"arrays x and y, or as the model's inputs {[names[0] for names in inputs]} and "
             f"outputs {[names[0] for names in outputs]}."
         )
-    is_nest = isinstance(source, list | tuple) and not _is_plain_list(source)
-    if not is_nest:
+    if not _is_nest(source):
         return source, None, None
     is_flat = not any(isinstance(part, list | tuple | Mapping) for part in source)
     if is_flat and len(inputs) != 1 and (len(source) == len(inputs) or isinstance(source, list)):
@@ -171,19 +170,20 @@ def _split(
     return x, y, weights
 
 
-def _is_plain_list(value: Any) -> bool:
-    """Whether `value` is an array written as lists, and not a structure of arrays."""
-    while isinstance(value, list) and value:
-        value = value[0]
-    return isinstance(value, int | float | str | bytes | np.generic) or (
-        isinstance(value, list | tuple) and not value
-    )
+def _is_nest(value: Any) -> bool:
+    """Whether `value` is a list or tuple of arrays, and not one array written as lists."""
+    first = value
+    while isinstance(first, list) and first:
+        first = first[0]
+    is_scalar = isinstance(first, int | float | str | bytes | np.generic)
+    is_empty = isinstance(first, list | tuple) and not first
+    return isinstance(value, list | tuple) and not (is_scalar or is_empty)
 
 
 def _leaves(values: Any) -> list[Any]:
     if isinstance(values, Mapping):
         values = [values[key] for key in sorted(values)]
-    if isinstance(values, list | tuple) and not _is_plain_list(values):
+    if _is_nest(values):
         return [leaf for value in values for leaf in _leaves(value)]
     return [values]
 

@@ -71,21 +71,24 @@ def _map_array(path: Path, offset: int) -> np.ndarray:
             shape, is_fortran, dtype = np.lib.format.read_array_header_2_0(file)
         start = file.tell()
     if dtype.hasobject:
-        raise ValueError("Object arrays")
+        raise _pickled(path)
     if 0 in shape:
         return np.empty(shape, dtype)
     return np.memmap(path, dtype, "r", start, shape, "F" if is_fortran else "C")
 
 
+def _pickled(path: Path) -> InputError:
+    return InputError(
+        f"{path} holds pickled Python objects, which shrink never loads. Save arrays of "
+        "numbers, padded to one shape."
+    )
+
+
 def _unreadable(path: Path, error: Exception) -> InputError:
     if isinstance(error, InputError):
         return error
-    if "Object arrays" in str(error):
-        return InputError(
-            f"{path} holds pickled Python objects, which shrink never loads. Save arrays of "
-            "numbers, padded to one shape."
-        )
-    return containers.damaged(path, error)
+    # NumPy refuses pickles with a plain ValueError, which names this argument.
+    return _pickled(path) if "allow_pickle" in str(error) else containers.damaged(path, error)
 
 
 def load_file(source: Any) -> Any:

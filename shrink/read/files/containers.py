@@ -27,13 +27,13 @@ def damaged(path: Path | str, cause: BaseException | str) -> InputError:
 def member_offset(path: Path, member: zipfile.ZipInfo) -> int:
     """Where a member's bytes begin in its archive."""
     with path.open("rb") as file:
-        file.seek(member.header_offset + 26)
+        file.seek(member.header_offset + 26)  # the last 4 of the local header's 30 bytes
         name_length, extra_length = struct.unpack("<HH", file.read(4))
     return int(member.header_offset + 30 + name_length + extra_length)
 
 
 class _Window(io.RawIOBase):
-    """A stretch of a file. Unlike a zip member, it seeks without reading."""
+    """A byte range of a file, as a file. Unlike a zip member, it seeks without reading."""
 
     def __init__(self, path: Path, start: int, size: int) -> None:
         self._file = path.open("rb")

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from shrink.errors import InputError
+from shrink.read.files.limits import TRUST
 from shrink.read.files.opened import Reading
 
 
@@ -23,8 +24,8 @@ def lambda_function(stored: Any, layer_name: str, reading: Reading) -> Any:
     cure = f"write it as a function named {layer_name!r} in a file for --custom-objects"
     if not reading.trust_code:
         raise InputError(
-            f"The Lambda layer {layer_name!r} holds Python bytecode, which could do anything. If "
-            f"you trust the file, pass --trust-code (trust_code=True in Python); or {cure}."
+            f"The Lambda layer {layer_name!r} holds Python bytecode, which could do anything. "
+            f"{TRUST}; or {cure}."
         )
     try:
         return stored_function(stored, reading)
@@ -37,7 +38,7 @@ def lambda_function(stored: Any, layer_name: str, reading: Reading) -> Any:
 
 
 def stored_function(stored: Any, reading: Reading) -> types.FunctionType:
-    """Revive bytecode. Its globals were not saved, so it gets the usual imports and the user's."""
+    """Load bytecode. Its globals were not saved, so it gets the usual imports and the user's."""
     if isinstance(stored, dict):
         inner = stored["config"]
         stored = inner.get("value") or [inner["code"], inner["defaults"], inner["closure"]]

@@ -1,7 +1,7 @@
 """How much a model file may ask for, and what its configuration may name."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from shrink.errors import InputError
@@ -14,6 +14,8 @@ ARCHIVE_MEMBERS = 10_000
 # Anything may expand to EXPANSION_FLOOR bytes; beyond it, to EXPANSION times its stored size.
 EXPANSION = 100
 EXPANSION_FLOOR = 256_000_000
+
+TRUST = "If you trust the file, pass --trust-code (trust_code=True in Python)"
 
 _RUNS_OTHER_FILES = {"TFSMLayer", "TorchModuleWrapper", "KerasLayer", "JaxLayer", "FlaxLayer"}
 _MATH_MODULES = ("ops", "activations", "losses", "metrics", "random")
@@ -53,10 +55,7 @@ def parse_config(text: str | bytes) -> Any:
         ) from None
     level, layers = [config], 0
     for _ in range(CONFIG_DEPTH):
-        children = [list(n.values()) if isinstance(n, dict) else n for n in level]
-        level = [
-            c for n in children if isinstance(n, list) for c in n if isinstance(c, dict | list)
-        ]
+        level = [child for node in level for child in _containers_in(node)]
         layers += sum(len(n["layers"]) for n in level if _holds_layers(n))
     if level:
         raise too_deep
@@ -68,6 +67,17 @@ def parse_config(text: str | bytes) -> Any:
     return config
 
 
+def children(node: Any) -> Iterable[Any]:
+    """The members of a dict, list or tuple. Anything else has none."""
+    if isinstance(node, dict):
+        return node.values()
+    return node if isinstance(node, list | tuple) else ()
+
+
+def _containers_in(node: Any) -> list[Any]:
+    return [child for child in children(node) if isinstance(child, dict | list | tuple)]
+
+
 def _holds_layers(node: Any) -> bool:
     return isinstance(node, dict) and isinstance(node.get("layers"), list)
 
@@ -76,10 +86,8 @@ def objects_in(config: Any) -> Iterator[dict[str, Any]]:
     """Every `{"class_name": ...}` in a configuration, outermost first."""
     if isinstance(config, dict) and isinstance(config.get("class_name"), str):
         yield config
-    if isinstance(config, dict | list | tuple):
-        for child in config.values() if isinstance(config, dict) else config:
-            if isinstance(child, dict | list | tuple):
-                yield from objects_in(child)
+    for child in _containers_in(config):
+        yield from objects_in(child)
 
 
 def check_harmless(config: Any, custom_objects: Mapping[str, Any], trust_code: bool) -> None:
@@ -94,15 +102,9 @@ def check_harmless(config: Any, custom_objects: Mapping[str, Any], trust_code: b
         if trust_code:
             continue
         if kind in _RUNS_OTHER_FILES:
-            raise InputError(
-                f"The model holds a {kind}, which runs stored code. "
-                "If you trust the file, pass --trust-code (trust_code=True in Python)."
-            )
+            raise InputError(f"The model holds a {kind}, which runs stored code. {TRUST}.")
         module = str(entry.get("module"))
         is_keras_function = kind == "function" and module.split(".")[0] == "keras"
         is_own = isinstance(inner, str) and inner in custom_objects
         if is_keras_function and not is_own and not module.startswith(_FUNCTION_MODULES):
-            raise InputError(
-                f"The model calls {module}.{inner}, which is not arithmetic. "
-                "If you trust the file, pass --trust-code (trust_code=True in Python)."
-            )
+            raise InputError(f"The model calls {module}.{inner}, which is not arithmetic. {TRUST}.")

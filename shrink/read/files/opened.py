@@ -8,26 +8,17 @@ import keras
 from shrink.errors import InputError, first_line
 
 
-@dataclass(frozen=True)
-class Opened:
-    model: keras.Model
-    notes: list[str] = field(default_factory=list)
-    custom_objects: dict[str, Any] = field(default_factory=dict)
-    # A layer's name, and the range of its output that quantization-aware training learned.
-    quantization_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)  # the notes that a user must not miss
-
-
 @dataclass
 class Reading:
     """The options of one call to `open_model`, and what it has found so far."""
 
     custom_objects: dict[str, Any] = field(default_factory=dict)
     trust_code: bool = False
-    values: bool = True
+    values: bool = True  # whether to read the weights' values
     notes: list[str] = field(default_factory=list)
+    # By layer name: the range of the output that quantization-aware training learned.
     quantization_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # the notes that a user must not miss
 
     def note(self, message: str) -> None:
         if message not in self.notes:
@@ -43,6 +34,13 @@ class Reading:
         if not isinstance(name, str):
             return None
         return known.get(name, self.custom_objects.get(name.split(">")[-1]))
+
+
+@dataclass(kw_only=True)
+class Opened(Reading):
+    """A Keras 3 model, with what was found while reading it."""
+
+    model: keras.Model
 
 
 def unknown(kind: str, name: Any) -> InputError:

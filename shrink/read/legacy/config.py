@@ -57,8 +57,8 @@ def plain(value: Any) -> Any:
     return value
 
 
-def defuse(config: Any, reading: Reading) -> dict[str, Any]:
-    """Leave nothing in `config` that runs code, and return the Lambda functions that it names."""
+def extract_functions(config: Any, reading: Reading) -> dict[str, Any]:
+    """Check all that would run code in `config`, and take out its Lambda functions by name."""
     functions: dict[str, Any] = {}
     for entry in limits.objects_in(config):
         kind, inner = entry["class_name"], entry.get("config")
@@ -87,6 +87,5 @@ def _function(config: dict[str, Any], key: str, reading: Reading) -> Any:
         if found is None:
             raise unknown("function", stored)
         return found
-    return lambda_function(
-        [stored, None, None] if isinstance(stored, str) else stored, name, reading
-    )
+    parts = [stored, None, None] if isinstance(stored, str) else stored  # code, defaults, closure
+    return lambda_function(parts, name, reading)

@@ -1,4 +1,4 @@
-"""Wires up a model from a configuration in the plain form of `legacy_config`."""
+"""Wires up a model from a configuration in the form that `config.plain` gives."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,6 +9,7 @@ import keras
 
 from shrink.errors import InputError, ShrinkError, is_out_of_memory
 from shrink.internals import keras_api, keras_io
+from shrink.read.files import limits
 from shrink.read.files.opened import Reading, gist
 from shrink.read.legacy import ops as legacy_ops
 from shrink.read.legacy.config import Origin
@@ -28,7 +29,7 @@ _INNER_LAYERS = {
 
 @dataclass(eq=False)
 class Part:
-    """A stored layer and what became of it. Parts keep the file's order, as its weights do."""
+    """A stored layer or model, and its Keras 3 form. Parts are in the file's order."""
 
     name: str
     kind: str
@@ -38,6 +39,10 @@ class Part:
     @property
     def layer(self) -> Any:
         return self.recipe and self.recipe.layer
+
+    @property
+    def chain(self) -> list[keras.Layer]:
+        return [*self.recipe.before, self.layer, *self.recipe.after] if self.recipe else []
 
     @classmethod
     def of(cls, layer: keras.Layer) -> "Part":
@@ -59,6 +64,8 @@ class _NotYet(Exception):
 
 
 class Assembler:
+    """Builds the layers and nested models of a stored configuration, and connects them."""
+
     def __init__(self, origin: Origin, reading: Reading, functions: Config) -> None:
         self.origin, self.reading, self.functions = origin, reading, functions
         # Freezing a model changes the order of its weights, so it waits until they are loaded.
@@ -91,16 +98,15 @@ class Assembler:
 
         def inner(entry: Config) -> keras.Layer:
             children.append(self.part(entry, source))
-            recipe: Any = children[-1].recipe
-            chain = [*recipe.before, recipe.layer, *recipe.after]
-            return keras.Sequential(chain) if len(chain) > 1 else recipe.layer
+            chain = children[-1].chain
+            return keras.Sequential(chain) if len(chain) > 1 else chain[0]
 
         for key in _INNER_LAYERS.get(kind, ()):
             if (stored := config.get(key)) is not None:
                 config[key] = list(map(inner, stored)) if key == "cells" else inner(stored)
         if kind == "Lambda":
             config |= {key: self.functions[config[key]] for key in {"function", "mask"} & {*config}}
-        # A wrapper that is told it is trainable would thaw the frozen layers inside it.
+        # A wrapper that is told it is trainable would unfreeze the frozen layers inside it.
         if children and config.get("trainable"):
             del config["trainable"]
         recipe = make_layer(kind, config, shape, self.origin, self.reading)
@@ -136,12 +142,11 @@ class Assembler:
                 "The file does not say what shape the model's input has. Build the model in a .py "
                 "file with a `keras.Input`, and pass this file with --weights."
             )
-        children, chain, value = [], [], inputs
+        children, value = [], inputs
         for inner in entries:
             part, value = self._call(None, inner, value, {})
-            recipe: Any = part.recipe
             children.append(part)
-            chain += [*recipe.before, recipe.layer, *recipe.after]
+        chain = [layer for part in children for layer in part.chain]
         model = keras.Sequential([inputs, *chain], name=config.get("name"))
         return Part(model.name, "Sequential", Recipe(model), children)
 
@@ -197,16 +202,15 @@ class Assembler:
                 "The file is damaged: copy or save it again."
             )
 
-        inputs, outputs = (
-            resolve(config[f"{end}put_layers"], first_index) for end in ("in", "out")
-        )
+        inputs = resolve(config["input_layers"], first_index)
+        outputs = resolve(config["output_layers"], first_index)
         flat = [
             legacy_ops.as_tensor(out, "output", self.reading) for out in keras.tree.flatten(outputs)
         ]
-        penalties = [results[name][0][0] for name, part in parts.items() if part.kind == "AddLoss"]
-        if penalties:
+        auxiliary = [results[name][0][0] for name, part in parts.items() if part.kind == "AddLoss"]
+        if auxiliary:
             name = next(_references(config["output_layers"]))[0] + OUTPUT_SUFFIX
-            flat[0] = AddLoss(name=name)([flat[0], *penalties])
+            flat[0] = AddLoss(name=name)([flat[0], *auxiliary])
             self.reading.note(legacy_ops.NEEDS_SHRINK)
         outputs = keras.tree.pack_sequence_as(outputs, flat)
         model = keras.Model(_unwrap(inputs), _unwrap(outputs), name=config.get("name"))
@@ -214,13 +218,10 @@ class Assembler:
 
     def _first_indices(self, config: Config, entries: Config) -> dict[str, int]:
         """The number of a nested model's first call: 1 if its Keras counted its construction."""
-        models = {
-            n
-            for n, e in entries.items()
-            if isinstance(e["config"], list) or "layers" in e["config"]
-        }
+        configs = {name: entry["config"] for name, entry in entries.items()}
+        models = {name for name, own in configs.items() if isinstance(own, list) or "layers" in own}
         if self.origin.major >= 3:
-            return {name: 1 for name in models if "input_layers" in entries[name]["config"]}
+            return {name: 1 for name in models if "input_layers" in configs[name]}
         seen = defaultdict(list)
         nodes = [entry.get("inbound_nodes") for entry in entries.values()]
         for reference in _references([nodes, config["output_layers"]]):
@@ -235,9 +236,8 @@ class Assembler:
         try:
             if kind in legacy_ops.OP_LAYERS:
                 config = {**config, "name": name.replace("/", "_")}
-                return Part(name, kind), legacy_ops.call_op(
-                    kind, config, first, kwargs, self.reading
-                )
+                result = legacy_ops.call_op(kind, config, first, kwargs, self.reading)
+                return Part(name, kind), result
             first, kwargs = keras.tree.map_structure(
                 lambda leaf: legacy_ops.as_tensor(leaf, name, self.reading), (first, kwargs)
             )
@@ -302,9 +302,8 @@ def _references(value: Any) -> Iterator[Any]:
     if _is_reference(value):
         yield value
         value = value[3:]
-    if isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _references(item)
+    for item in limits.children(value):
+        yield from _references(item)
 
 
 def _unwrap(value: Any) -> Any:

@@ -59,7 +59,7 @@ _ACTIVATIONS = {"softmax_v2": "softmax", "swish": "silu", "swish_f32": "silu"}
 
 @dataclass
 class Recipe:
-    """A layer, with what must be done to its first input and to its first output."""
+    """A layer, with the layers to run on its first input and on its first output."""
 
     layer: keras.Layer
     before: list[keras.Layer] = field(default_factory=list)
@@ -88,9 +88,13 @@ def make_layer(
     config = dict(stored)
     config.pop("batch_input_shape", None)
     quantizers = config.pop("fake_quantization", {})
-    _settle_dtype(config)
+    _normalize_dtype(config)
     if (custom := reading.custom(kind) or keras_io.application_layer(kind)) is not None:
-        return _finished(Recipe(_custom_layer(custom, kind, config)), [], quantizers, reading)
+        if not derives_from(custom, keras.Layer):
+            raise InputError(
+                f"The custom object {kind!r} is not a Keras 3 layer. Derive it from `keras.Layer`."
+            )
+        return _finished(Recipe(custom.from_config(config)), [], quantizers, reading)
     cls = getattr(layers, _CLASSES.get(kind, kind), None)
     is_local = kind in ("LocallyConnected1D", "LocallyConnected2D")
     if not is_local and not derives_from(cls, keras.Layer):
@@ -101,7 +105,7 @@ def make_layer(
     _note_training_changes(config, origin, reading)
     config = {_RENAMED.get(kind, {}).get(key, key): value for key, value in config.items()}
     config = {**_OLD_DEFAULTS.get(kind, {}), **config}
-    steps = _activation_apart(cls, config)
+    steps = _split_off_activation(cls, config)
     if is_local:
         return _finished(_locally_connected(config, shape), steps, {}, reading)
     accepted = accepted_arguments(cls)
@@ -124,7 +128,7 @@ def make_layer(
     if config.pop("time_major", False):
         swap = {"function": "transpose", "kwargs": {"a": {"input": 0}, "perm": [1, 0, 2]}}
         before = [TensorFlowOp(json.dumps(swap), dtype=dtype)]
-        after = [TensorFlowOp(json.dumps(swap), dtype=dtype)] * bool(config["return_sequences"])
+        after = [TensorFlowOp(json.dumps(swap), dtype=dtype)] if config["return_sequences"] else []
         reading.note(legacy_ops.NEEDS_SHRINK)
     if kind.endswith("Transpose") and config["data_format"] == "channels_first":
         # TensorFlow has no CPU kernel for it. The weights are the same in both layouts.
@@ -149,23 +153,14 @@ def _construct(cls: Any, config: Config) -> keras.Layer:
     return cls(**config) if has_layers else cls.from_config(config)
 
 
-def _custom_layer(cls: Any, kind: str, config: Config) -> keras.Layer:
-    if not derives_from(cls, keras.Layer):
-        raise InputError(
-            f"The custom object {kind!r} is not a Keras 3 layer. Derive it from `keras.Layer`."
-        )
-    return cls.from_config(config)
-
-
-def _settle_dtype(config: Config) -> None:
+def _normalize_dtype(config: Config) -> None:
     dtype = config.pop("dtype", None)
     if isinstance(dtype, dict):
         is_quantized = "mode" in dtype["config"]
         dtype = keras.dtype_policies.deserialize(dtype) if is_quantized else dtype["config"]["name"]
     # Old files put the input's type here, such as int32 for an Embedding.
-    config["dtype"] = dtype if dtype is not None and "float" in str(dtype) else None
-    if config["dtype"] is None:
-        del config["dtype"]
+    if "float" in str(dtype):
+        config["dtype"] = dtype
 
 
 def _argument(key: str, value: Any, origin: Origin, reading: Reading) -> Any:
@@ -210,19 +205,19 @@ def _pipeline_starts_training() -> bool:
     """Whether a Pipeline that is told no mode puts the layers after it in training mode."""
     seen = []
 
-    class Witness(keras.Layer):
+    class ModeRecorder(keras.Layer):
         def call(self, inputs: Any, training: bool | None = None) -> Any:
             seen.append(training)
             return inputs
 
     inputs = keras.Input((1,), name="inputs")
     pipeline = layers.Pipeline([layers.Identity(name="same")], name="pipeline")
-    outputs = Witness(name="after")(pipeline(inputs))
+    outputs = ModeRecorder(name="after")(pipeline(inputs))
     keras.Model(inputs, outputs, name="probe")(keras.ops.zeros((1, 1)))
     return bool(seen[-1])
 
 
-def _activation_apart(cls: Any, config: Config) -> list[keras.Layer]:
+def _split_off_activation(cls: Any, config: Config) -> list[keras.Layer]:
     """Takes a Pipeline out of `config`, as layers, where it would change the mode of `model(x)`."""
     activation = config.get("activation")
     if not isinstance(activation, layers.Pipeline) or not _pipeline_starts_training():
@@ -231,25 +226,25 @@ def _activation_apart(cls: Any, config: Config) -> list[keras.Layer]:
     if mode is not None and mode.default is False:
         return []  # a recurrent layer has settled the mode by then
     config["activation"] = "linear"
-    steps, penalty = list(activation.layers), config.pop("activity_regularizer", None)
-    steps[-1].activity_regularizer = keras.regularizers.get(penalty)
+    steps, regularizer = list(activation.layers), config.pop("activity_regularizer", None)
+    steps[-1].activity_regularizer = keras.regularizers.get(regularizer)
     return steps
 
 
 @functools.cache
-def _averages_activity_penalties() -> bool:
+def _averages_activity_losses() -> bool:
     layer = layers.ActivityRegularization(l1=1.0, name="probe")
     layer(keras.ops.ones((2, 1)))
     return float(layer.losses[0]) == 1.0
 
 
 def _note_training_changes(config: Config, origin: Origin, reading: Reading) -> None:
-    is_penalised = config.get("activity_regularizer") or config.get("l1") or config.get("l2")
-    if is_penalised and origin.is_tf_keras != _averages_activity_penalties():
+    is_regularized = config.get("activity_regularizer") or config.get("l1") or config.get("l2")
+    if is_regularized and origin.is_tf_keras != _averages_activity_losses():
         then, now = ("averaged", "sums") if origin.is_tf_keras else ("summed", "averages")
         reading.note(
-            f"The Keras that saved the file {then} activity penalties over the batch, and this "
-            f"one {now} them. Outputs are the same, but the penalty's weight in training is not."
+            f"The Keras that saved the file {then} activity losses over the batch, and this "
+            f"one {now} them. Outputs are the same, but their weight in training is not."
         )
     if config.get("implementation") in (0, 1) and config.get("dropout"):
         reading.note("Recurrent dropout now shares one mask among the gates of a layer.")

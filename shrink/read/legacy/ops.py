@@ -1,4 +1,4 @@
-"""Translates TFOpLambda and TensorFlowOpLayer into Keras operations, or else into a stand-in."""
+"""Translates TFOpLambda and TensorFlowOpLayer into Keras operations, or else into TensorFlowOp."""
 
 import inspect
 import json
@@ -16,6 +16,7 @@ from keras import layers, ops
 
 from shrink.errors import InputError
 from shrink.internals import keras_api, keras_io
+from shrink.read.files import limits
 from shrink.read.files.opened import Reading
 from shrink.runtime.legacy import TensorFlowOp, evaluate, tensorflow_function
 
@@ -25,7 +26,7 @@ _SIZE_ARITHMETIC = re.compile(
     "getitem|stridedslice|(un)?(stack|pack)|concat|cast|add|sub(tract)?|mul(tiply)?|floordiv"
     "|(reduce)?prod"
 )
-# What a free batch size, and any other free size, count as in each of two trial calculations.
+# Shape arithmetic runs twice, with these values for a free batch size and for other free sizes.
 _TRIALS = ((12, 20), (1_000_003, 999_983))
 _LONGEST_EXPRESSION = 4000
 _ALIASES = {"reduction_indices": "axis", "keep_dims": "keepdims", "dim": "axis", "DstT": "dtype"}
@@ -97,22 +98,20 @@ def call_op(kind: str, config: dict[str, Any], first: Any, kwargs: Any, reading:
                 result = ops.multiply(result, 1)
             keras_io.name_operation(result, name)
             return result
-    return _stand_in(expression, name, reading)
+    return _custom_op(expression, name, reading)
 
 
 def as_tensor(value: Any, name: str, reading: Reading) -> Any:
     """`value`, or the tensor that holds it if it is a size."""
     if not isinstance(value, SymbolicSize):
         return value
-    return _stand_in(value.expression, f"{name}_size_{keras.backend.get_uid('size')}", reading)
+    return _custom_op(value.expression, f"{name}_size_{keras.backend.get_uid('size')}", reading)
 
 
 def _has_tensor(value: Any) -> bool:
     if isinstance(value, slice):
         value = [value.start, value.stop, value.step]
-    if isinstance(value, dict | list | tuple):
-        return any(map(_has_tensor, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, keras.KerasTensor)
+    return isinstance(value, keras.KerasTensor) or any(map(_has_tensor, limits.children(value)))
 
 
 def _raw_arguments(config: dict[str, Any], first: Any, parameters: list[str]) -> dict[str, Any]:
@@ -168,7 +167,7 @@ def _calculate(expression: dict[str, Any], arguments: dict[str, Any]) -> Any:
     ]
 
 
-def _stand_in(expression: Any, name: str, reading: Reading) -> Any:
+def _custom_op(expression: Any, name: str, reading: Reading) -> Any:
     tensors: list[keras.KerasTensor] = []
 
     def number(tensor: Any) -> dict[str, int]:
@@ -186,7 +185,7 @@ def _stand_in(expression: Any, name: str, reading: Reading) -> Any:
 
 
 NEEDS_SHRINK = (
-    "Some steps have no stock layer in Keras 3. Layers from shrink stand in for them, so the "
+    "Some steps have no stock layer in Keras 3. Layers from shrink run them, so the "
     "model needs shrink to load, even after `strip`."
 )
 
@@ -231,7 +230,7 @@ def _reshape(x: Any, shape: Any) -> Any:
     if sum(size in (None, -1) for size in sizes) > 1:
         raise ValueError("more than one size is only known at run time")
     if None in x.shape and None not in sizes and -1 not in sizes:
-        raise ValueError("Keras would take the free size for granted")
+        raise ValueError("Keras would assume a value for the free size")
     return ops.reshape(x, [-1 if size is None else size for size in sizes])
 
 

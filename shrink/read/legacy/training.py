@@ -72,9 +72,9 @@ def _map(value: Any, function: Any) -> Any:
     return [_map(item, function) for item in value]
 
 
-def _lost_any(stored: Any, revived: Any) -> bool:
+def _lost_any(stored: Any, loaded: Any) -> bool:
     present = keras.tree.flatten(_map(stored, lambda _: True))
-    return sum(map(bool, present)) > sum(one is not None for one in keras.tree.flatten(revived))
+    return sum(map(bool, present)) > sum(one is not None for one in keras.tree.flatten(loaded))
 
 
 def _for_outputs(value: Any, model: keras.Model, names: list[str]) -> Any:
@@ -87,7 +87,7 @@ def _for_outputs(value: Any, model: keras.Model, names: list[str]) -> Any:
 
 
 def _metrics(stored: Any, model: keras.Model, names: list[str], reading: Reading) -> Any:
-    def revive(group: Any) -> list[Any]:
+    def load(group: Any) -> list[Any]:
         found = keras.tree.flatten(_map(group, lambda m: _loss_or_metric(m, "metric", reading)))
         for metric in found:
             if isinstance(metric, keras.Metric) and len(names) > 1:  # `compile` prefixes them again
@@ -98,20 +98,20 @@ def _metrics(stored: Any, model: keras.Model, names: list[str], reading: Reading
     if not stored:
         return None
     if len(names) <= 1:
-        return revive(stored) or None
+        return load(stored) or None
     if _is_one(stored) or (isinstance(stored, list) and all(map(_is_one, stored))):
         stored = [stored] * len(names)  # Keras 2 applied a flat list to every output
     groups = _for_outputs(stored, model, names)
     if isinstance(groups, dict):
-        return {key: revive(group) for key, group in groups.items()}
-    return [revive(group) for group in groups]
+        return {key: load(group) for key, group in groups.items()}
+    return [load(group) for group in groups]
 
 
 def _loss_or_metric(stored: Any, kind: str, reading: Reading) -> Any:
     family = keras.losses if kind == "loss" else keras.metrics
-    name, config = (
-        (stored, None) if isinstance(stored, str) else (stored["class_name"], stored["config"])
-    )
+    name, config = stored, None
+    if not isinstance(stored, str):
+        name, config = stored["class_name"], stored["config"]
     if config is not None and name in ("MeanMetricWrapper", "LossFunctionWrapper"):
         is_accuracy = str(config.get("name")).split("_")[-1] in ("accuracy", "acc")
         is_accuracy = is_accuracy and config["name"] != config["fn"] and "top_k" not in config["fn"]
@@ -130,9 +130,8 @@ def _loss_or_metric(stored: Any, kind: str, reading: Reading) -> Any:
             config["reduction"] = "sum_over_batch_size"
         if found is None:
             found = getattr(family, name)
-            config = {
-                key: config[key] for key in config.keys() & inspect.signature(found).parameters
-            }
+            accepted = inspect.signature(found).parameters
+            config = {key: config[key] for key in config.keys() & accepted}
         return found.from_config(config)
     except _UNREADABLE:
         reading.note(left_out(kind, name))
@@ -176,7 +175,7 @@ def _optimizer(stored: Any, origin: Origin, reading: Reading) -> keras.Optimizer
     accepted = accepted_arguments(cls) - {"name"}
     for key in config.keys() - accepted - {"name", "jit_compile", "is_legacy_optimizer"}:
         if config[key]:
-            reading.note(f"The optimizer's {key}={config[key]!r} has no equal, and was left out.")
+            reading.note(f"The optimizer's {key}={config[key]!r} is unsupported and was left out.")
     config = {key: config[key] for key in config.keys() & accepted}
     return cls(**config) if rate is None else cls(**config, learning_rate=rate)
 

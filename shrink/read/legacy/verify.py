@@ -19,6 +19,7 @@ from shrink.runtime.analysis.graph import Graph, Node
 # Relative to the largest value. Rounding errors are larger inside a model than at its end.
 OUTPUT_TOLERANCE = 1e-4
 LAYER_TOLERANCE = 1e-3
+_16_BIT_SLACK = 500  # multiplies both, in a model with 16-bit tensors
 
 _EXCERPT = 4096
 _FREE_SIZES = (32, 96, 256)
@@ -27,6 +28,8 @@ _LARGE_SAMPLE, _LARGEST_SAMPLE = 200_000, 50_000_000
 
 @dataclass(frozen=True)
 class Keras2Reference:
+    """What the original model computed in tf-keras, as excerpts."""
+
     trial: int  # which inputs were used
     # By layer, the outputs of each call; under "", the model's. Random ones are left out.
     calls: dict[str, list[list[np.ndarray]]]
@@ -36,7 +39,7 @@ class Keras2Reference:
 
 
 def excerpt(tensor: Any) -> np.ndarray:
-    """The size, and some values from all over a tensor."""
+    """A tensor's number of elements, followed by a fixed random sample of its values."""
     if not isinstance(tensor, tf.Tensor) or tensor.dtype == tf.string:
         return np.zeros(1)
     flat = tensor.numpy().ravel()
@@ -69,7 +72,7 @@ def compare(
     graph = Graph(model)
     last_use = {value_id: node for node in graph.nodes for value_id in node.inputs}
     names = {node.name.split("#")[0] for node in graph.nodes}
-    slack = 500 if any("16" in tensor.dtype for tensor in graph.tensors) else 1
+    slack = _16_BIT_SLACK if any("16" in tensor.dtype for tensor in graph.tensors) else 1
     errors = []
     # After a row's end, cuDNN writes zeros where the CPU repeats the last output.
     with keras.StatelessScope(), full_precision(), keras_api.cudnn(False, model), on_host(model):
@@ -87,9 +90,8 @@ def compare(
                     del values[value_id]
     outputs = [excerpt(values[value_id]) for value_id in graph.outputs]
     final = _error(outputs, reference.calls[""][0]) if "" in reference.calls else None
-    tolerance = slack * (
-        OUTPUT_TOLERANCE if (final or 0) > slack * OUTPUT_TOLERANCE else LAYER_TOLERANCE
-    )
+    is_wrong = (final or 0) > slack * OUTPUT_TOLERANCE  # then find the first layer that is off
+    tolerance = slack * (OUTPUT_TOLERANCE if is_wrong else LAYER_TOLERANCE)
     for name, error in (*errors, (model.name, final or 0)):
         if error > tolerance:
             raise InputError(

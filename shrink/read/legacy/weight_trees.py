@@ -18,14 +18,13 @@ _LAYER_LISTS = ("layers", "_layer_checkpoint_dependencies", "_self_tracked_track
 
 @dataclass(eq=False)
 class Tree:
+    """Stored arrays by their path of attribute names."""
+
     children: dict[str, "Tree"] = field(default_factory=dict, repr=False)
     array: StoredArray | None = None
 
     def at(self, *path: str) -> "Tree":
-        node = self
-        for name in path:
-            node = node.children.get(name, Tree())
-        return node
+        return self.children.get(path[0], Tree()).at(*path[1:]) if path else self
 
     def numbered(self, prefix: str = "") -> list["Tree"]:
         """The children named prefix0, prefix1, ..."""

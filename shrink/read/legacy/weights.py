@@ -112,8 +112,7 @@ def _flatten_chains(part: Part) -> list[Part]:
 
 def _load_part(part: Part, arrays: list[StoredArray], origin: Origin, sources: Sources) -> None:
     slots = [(leaf, var) for leaf in part.leaves() for var in variables_of(leaf.layer, origin)]
-    is_split = origin.major == 1 and len(arrays) > len(slots)
-    if is_split:
+    if origin.major == 1 and len(arrays) > len(slots):  # each gate has its own arrays
         slots = [
             (leaf, variable)
             for leaf in part.leaves()
@@ -158,9 +157,7 @@ def _convert(part: Part, values: list[Any], origin: Origin) -> list[Any]:
 def _kernel(part: Part, kernel: Any, origin: Origin) -> Any:
     rank = len(part.layer.kernel_size)
     # A transposed convolution with channels first is run between two Permutes.
-    is_first = part.layer.data_format == "channels_first" or bool(
-        part.recipe and part.recipe.before
-    )
+    is_first = part.layer.data_format == "channels_first" or part.chain[0] is not part.layer
     if origin.major == 1 and rank == 1 and kernel.ndim == 4:
         is_older = kernel.shape[:2] != (part.layer.kernel_size[0], 1)  # (out, in, length, 1)
         kernel = kernel[..., 0].T if is_older else kernel[:, 0]

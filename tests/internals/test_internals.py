@@ -15,9 +15,13 @@ from tests.helpers import address_of
 X = tf.ones((2, 3))
 
 
+def small_model():
+    return keras.Sequential([keras.Input((3,)), layers.Dense(2, "softmax", name="only")])
+
+
 @pytest.fixture
 def model():
-    return keras.Sequential([keras.Input((3,)), layers.Dense(2, "softmax", name="only")])
+    return small_model()
 
 
 def test_deferred_weights_take_no_memory_until_they_are_needed():
@@ -47,10 +51,10 @@ def test_a_graph_can_be_read(model):
 
 
 def test_a_copy_shares_layers_and_has_its_own_flag(model):
-    twin = keras_api.shallow_copy(model, keras.Sequential)
-    keras_api.set_own_trainable(twin, False)
-    assert twin.layers == model.layers and not twin.trainable and twin.layers[0].trainable
-    assert keras_api.sources_of(twin) == [model]
+    clone = keras_api.shallow_copy(model, keras.Sequential)
+    keras_api.set_own_trainable(clone, False)
+    assert clone.layers == model.layers and not clone.trainable and clone.layers[0].trainable
+    assert keras_api.sources_of(clone) == [model]
     assert keras_api.unpickler(keras.Model)(*model.__reduce__()[1]).name == model.name
 
 
@@ -77,7 +81,7 @@ def test_a_layer_shows_how_it_was_made(model):
     assert (keras_api.remat_mode(layer), keras_api.remat_mode(model)) == ("full", None)
 
 
-def test_penalties_pile_up_within_a_call_and_name_their_layer():
+def test_auxiliary_losses_pile_up_within_a_call_and_name_their_layer():
     layer = layers.ActivityRegularization(l1=1)
     with keras_api.inside_a_call():
         layer(X), layer(X)
@@ -213,17 +217,17 @@ def test_an_optimizer_shows_its_state_and_hands_on_its_settings(model):
     schedule = keras.optimizers.schedules.CosineDecay(0.1, 10)
     original = keras.optimizers.AdamW(schedule)
     original.exclude_from_weight_decay(var_names=["bias"])
-    twin, other = keras_fit.copy_optimizer_settings(original), keras.optimizers.AdamW()
+    clone, other = keras_fit.copy_optimizer_settings(original), keras.optimizers.AdamW()
     keras_fit.copy_decay_exclusions(original, other)
     kernel, bias = model.weights
-    for optimizer in (twin, other):
+    for optimizer in (clone, other):
         optimizer.build(model.weights)
         assert keras_fit.decays(optimizer, kernel) and not keras_fit.decays(optimizer, bias)
-    assert keras_fit.learning_rate_setting(twin) is schedule
-    assert keras_fit.plain_settings(twin)["beta_2"] == 0.999
-    assert keras_fit.optimized_variables(twin)[keras_fit.variable_index(twin, bias)] is bias
-    assert keras_fit.stock_slot(twin, kernel, "velocity").shape == kernel.shape
-    assert not keras_fit.has_several_workers(keras_fit.optimizer_strategy(twin))
+    assert keras_fit.learning_rate_setting(clone) is schedule
+    assert keras_fit.plain_settings(clone)["beta_2"] == 0.999
+    assert keras_fit.optimized_variables(clone)[keras_fit.variable_index(clone, bias)] is bias
+    assert keras_fit.stock_slot(clone, kernel, "velocity").shape == kernel.shape
+    assert not keras_fit.has_several_workers(keras_fit.optimizer_strategy(clone))
     (nadam := keras.optimizers.Nadam()).build(model.weights)
     assert keras_io.momentum_product(nadam).numpy() == 1
 
@@ -244,10 +248,10 @@ def test_the_methods_that_are_repaired_for_replicas_still_exist():
 
 def test_a_model_is_rebuilt_from_its_config_and_weights(model, tmp_path):
     model.save_weights(tmp_path / "m.weights.h5")
-    twin = keras_io.deserialize_model(keras.saving.serialize_keras_object(model), {}, False)
+    clone = keras_io.deserialize_model(keras.saving.serialize_keras_object(model), {}, False)
     with (tmp_path / "m.weights.h5").open("rb") as file:
-        keras_io.load_state(twin, file, None)
-    np.testing.assert_array_equal(twin(X), model(X))
+        keras_io.load_state(clone, file, None)
+    np.testing.assert_array_equal(clone(X), model(X))
     config = layers.Lambda(lambda x: x).get_config()
     with keras_io.safe_mode(True), pytest.raises(ValueError, match="Lambda"):
         layers.Lambda.from_config(config)
