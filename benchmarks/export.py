@@ -39,8 +39,10 @@ from shrink.export.graph.files import file_size
 from shrink.export.reference import relative_error
 from shrink.export.write import PRECISIONS
 from shrink.inference.api import export_onnx
-from shrink.inference.planning import estimate_inference, fit_inference
+from shrink.inference.memory import estimate_inference
+from shrink.inference.planning import fit_inference
 from shrink.ir.samples import random_inputs
+from shrink.options import Options
 from shrink.read.model import open_model
 from shrink.read.shapes import input_shapes
 from shrink.sizes import format_size, parse_size
@@ -223,9 +225,8 @@ def infer(folder: Path) -> None:
         case = CASES[name](True)
         shapes = [tuple(case.model.input_shape[1:])]
         plain = estimate_inference(case.model, case.batch_size, shapes, "cpu").peak_bytes
-        plan = fit_inference(
-            case.model, folder / "model.onnx", budget=int(0.4 * plain), batch_size=case.batch_size
-        )
+        settings = Options(batch_size=case.batch_size, device="cpu")
+        plan = fit_inference(case.model, folder / "model.onnx", int(0.4 * plain), settings)
         sizes = (plain, plan.budget_bytes, plan.after_peak_bytes, plan.measured_peak_bytes or 0)
         passes = ", ".join(change.rewrite.name for change in plan.applied)
         row = " | ".join(map(format_size, sizes))
@@ -246,7 +247,8 @@ def file(options: argparse.Namespace, folder: Path) -> None:
         shapes = input_shapes(model, options.input_shape, None)
         export_onnx(model, plain, input_shape=shapes, measure=False)
         budget, small = parse_size(options.budget), folder / "small.onnx"
-        plan = fit_inference(model, small, budget=budget, input_shapes=shapes, allow="exact")
+        settings = Options(input_shape=shapes, allow="exact", device="cpu")
+        plan = fit_inference(model, small, budget, settings)
         feed = {model.inputs[0].name: random_inputs(model, shapes, 1)[0]}
         sizes = {name: array.shape for name, array in feed.items()}
         print("| File | Default options | Lean options | Latency, lean |\n|" + " --- |" * 4)

@@ -18,8 +18,7 @@ from shrink.ir import edit, probe
 from shrink.ir.samples import random_inputs
 from shrink.ir.weights import all_have_values
 from shrink.ir.workload import Workload
-from shrink.pass_api.passes import ModelPass
-from shrink.pass_api.rewrites import Alternatives, Declined, Rewrite
+from shrink.pass_api import Alternatives, Declined, ModelPass, Rewrite
 from shrink.runtime.analysis.graph import Graph, Node
 from shrink.runtime.layers import Int8Embedding
 
@@ -160,7 +159,7 @@ def _clone(node: Node, graph: Graph, dtype: str) -> keras.Layer | None:
 def _overflowing(workload: Workload, clones: dict[int, keras.Layer]) -> Iterator[int]:
     """The layers that meet numbers too large for float16, on the data or else on random inputs."""
     model = workload.model
-    if not all_have_values(model) or not (rows := probe.piece_rows(workload)):
+    if not all_have_values(model) or not (rows := probe.micro_batch_rows(workload)):
         return
     batches = list(probe.micro_batches(workload, rows=256, most=4))
     graph = Graph(model)

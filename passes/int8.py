@@ -15,8 +15,7 @@ from keras import layers
 from shrink.ir import edit
 from shrink.ir.weights import Matrix, copy_small, is_plain
 from shrink.ir.workload import Workload
-from shrink.pass_api.passes import ModelPass
-from shrink.pass_api.rewrites import Alternatives, Declined, Rewrite
+from shrink.pass_api import Alternatives, Declined, ModelPass, Rewrite
 from shrink.runtime.analysis.graph import Graph
 from shrink.runtime.analysis.layer_kinds import stock_classes
 from shrink.runtime.layers import Int8Conv, Int8ConvTranspose, Int8Dense, Int8Embedding, Int8Layer

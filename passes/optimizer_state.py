@@ -3,8 +3,7 @@
 from dataclasses import replace
 
 from shrink.ir.workload import Workload
-from shrink.pass_api.passes import ModelPass
-from shrink.pass_api.rewrites import Alternatives, Declined, Rewrite
+from shrink.pass_api import Alternatives, Declined, ModelPass, Rewrite
 from shrink.runtime.model import has_own_compile
 from shrink.runtime.optimizers import is_compacted, why_not_compact
 

@@ -11,7 +11,7 @@ from shrink.ir.shapes import ShapeInfo
 from shrink.ir.workload import Workload
 from shrink.pass_api import Block, BlockOption, Declined, Rewrite, ScheduleOptions, SchedulePass
 from shrink.pass_api.schedules import StepCosts
-from shrink.runtime.analysis.locality import is_spatial, links_along
+from shrink.runtime.analysis.locality import links_along, spatial_among
 from shrink.runtime.plan import Schedule
 from shrink.runtime.scheduling.split import is_bare_convolution, may_split
 from shrink.runtime.tiling.windows import Extent, divide, measure
@@ -68,11 +68,7 @@ def _tilings(shapes: ShapeInfo, start: int, stop: int) -> Iterator[Tiles]:
     """Ever smaller tiles, each time cut on the axis where that wastes least."""
     graph, nodes = shapes.graph, shapes.nodes[start:stop]
     locals_ = [local for node in nodes if (local := shapes.executor.local(node))]
-    live_in = [
-        value_id
-        for value_id in graph.boundary(start, stop)[0]
-        if is_spatial(graph.tensors[value_id])
-    ]
+    live_in = spatial_among(graph.boundary(start, stop)[0], graph)
     cuts = []
     for axis in range(len(locals_[0].reaches)):
         sizes = {value_id: shapes.specs[value_id].shape[axis + 1] for value_id in live_in}

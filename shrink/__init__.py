@@ -10,9 +10,10 @@ from shrink.errors import BudgetError, ExportError, InputError, ShrinkError, Val
 from shrink.runtime.outgrown import ShrinkWarning
 
 if TYPE_CHECKING:
-    from shrink.api import estimate, load, report, rewrite
+    from shrink.api import estimate, report, rewrite
     from shrink.inference.api import export_onnx
     from shrink.ir.strip import strip
+    from shrink.read.model import load
     from shrink.watch import MemoryWatch
 
 __all__ = [
@@ -32,7 +33,7 @@ __all__ = [
 ]
 
 # These need TensorFlow, which takes seconds to import.
-_ON_FIRST_USE = dict.fromkeys(("estimate", "load", "report", "rewrite"), "api")
+_ON_FIRST_USE = {"estimate": "api", "report": "api", "rewrite": "api", "load": "read.model"}
 _ON_FIRST_USE |= {"export_onnx": "inference.api", "strip": "ir.strip", "MemoryWatch": "watch"}
 
 

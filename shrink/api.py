@@ -8,13 +8,11 @@ from typing import TypeAlias
 import keras
 
 from shrink.errors import InputError
-from shrink.internals import deferred
 from shrink.options import DataSource, InputShape, Options
 from shrink.pipeline.run import run
 from shrink.pipeline.sizing import size_up
 from shrink.progress import progress
 from shrink.read.files.user_code import CustomObjects
-from shrink.read.model import open_model
 from shrink.reporting.estimate import Estimate
 from shrink.reporting.report import Report
 from shrink.runtime.model import report_in
@@ -91,21 +89,6 @@ def estimate(
     options = Options(**{k: v for k, v in locals().items() if k not in ("model", "budget")})
     with progress(False):
         return size_up(model, budget, options)
-
-
-def load(
-    path: str | os.PathLike[str],
-    *,
-    weights: str | os.PathLike[str] | None = None,
-    custom_objects: CustomObjects = None,
-    trust_code: bool = False,
-) -> keras.Model:
-    """Open a rewritten model, or any other that the command reads, as a Keras 3 model."""
-    opened = open_model(path, weights=weights, custom_objects=custom_objects, trust_code=trust_code)
-    deferred.materialize(opened.model.variables)
-    for note in opened.warnings:
-        warnings.warn(note, ShrinkWarning, stacklevel=2)
-    return opened.model
 
 
 def report(model: keras.Model) -> Report:

@@ -108,10 +108,10 @@ def rewrite(
     Exit status: 0 done, 1 internal error, 2 bad input, 3 no plan fits, 4 validation failed.
     """
     options, folder = _checked(budget, given), out or outputs.default_folder(model)
-    inputs = (model, options.data, options.validation_data, options.weights)
+    inputs = (model, given["data"], given["validation_data"], given["weights"])
     outputs.check_folder(folder, inputs, force=force)
     with outputs.staged(folder, force=force) as stage, _working() as (commands, say):
-        report = commands.rewrite_into(stage, model, budget, options, say)
+        report = commands.rewrite(model, budget, options, say, stage)
         written = ", ".join(sorted(file.name for file in stage.iterdir()))
     _show(report.to_dict() if as_json else f"{report}\n\nWrote {written} to {folder}")
 
@@ -124,7 +124,7 @@ def estimate(model: str, budget: str | None, as_json: bool, **given: Any) -> Non
     """Say what takes MODEL's memory, and which card holds it. Nothing is allocated or run."""
     options = _checked(budget, given)
     with _working() as (commands, _):
-        found = commands.estimate(model, budget, options)
+        found = commands.size_up(model, budget, options)
         answer = found.to_dict() if as_json else str(found)
     _show(answer)
 
@@ -146,7 +146,7 @@ def export(
     """Write MODEL as an ONNX file that has been run and compared with Keras."""
     options, path = _checked(None, given), out or outputs.default_folder(model).with_suffix(".onnx")
     path = path.expanduser()
-    outputs.check_file(path, (model, options.data, options.weights), force=force)
+    outputs.check_file(path, (model, given["data"], given["weights"]), force=force)
     with outputs.staged_file(path, force=force) as (file, _), _working() as (commands, say):
         say("Exporting ONNX")
         report = commands.export(model, file, precision, options)

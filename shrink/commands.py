@@ -6,13 +6,12 @@ from pathlib import Path
 import tensorflow as tf
 
 from shrink.export.report import ExportReport
-from shrink.inference.api import export_onnx
+from shrink.inference.api import export_with
 from shrink.internals import deferred
 from shrink.options import Options, Say
 from shrink.pipeline.run import run
-from shrink.pipeline.sizing import size_up
+from shrink.pipeline.sizing import size_up as size_up
 from shrink.read.model import open_model
-from shrink.reporting.estimate import Estimate
 from shrink.reporting.report import Report
 from shrink.runtime.model import report_in
 
@@ -21,14 +20,8 @@ def leave_the_gpu_to_workers() -> None:
     tf.config.set_visible_devices([], "GPU")
 
 
-def rewrite_into(
-    folder: Path, source: str, budget: str | None, options: Options, say: Say
-) -> Report:
+def rewrite(source: str, budget: str | None, options: Options, say: Say, folder: Path) -> Report:
     return Report(report_in(run(source, budget, options, say, folder)))
-
-
-def estimate(source: str, budget: str | None, options: Options) -> Estimate:
-    return size_up(source, budget, options)
 
 
 def export(source: str, path: Path, precision: str | None, options: Options) -> ExportReport:
@@ -39,15 +32,6 @@ def export(source: str, path: Path, precision: str | None, options: Options) -> 
         trust_code=options.trust_code,
     )
     deferred.materialize(opened.model.variables)
-    report = export_onnx(
-        opened.model,
-        path,
-        precision=precision,
-        data=options.data,
-        input_shape=options.input_shape,
-        device=options.device,
-        max_quality_loss=options.max_quality_loss,
-        custom_objects=opened.custom_objects,
-        quantization_ranges=opened.quantization_ranges,
-    )
+    options = dataclasses.replace(options, custom_objects=opened.custom_objects)
+    report = export_with(opened.model, path, precision, options, opened.quantization_ranges)
     return dataclasses.replace(report, notes=(*opened.warnings, *report.notes))

@@ -67,12 +67,10 @@ class Options:
                 if not isinstance(value, numbers.Integral) or int(value) < 1:
                     self._refuse(name, "a whole number above zero")
                 setattr(self, name, int(value))
-        if not isinstance(self.max_slowdown, int | float) or not self.max_slowdown >= 1:
+        slowdown, loss = self.max_slowdown, self.max_quality_loss
+        if not (isinstance(slowdown, numbers.Real) and float(slowdown) >= 1):
             self._refuse("max_slowdown", "a factor of 1 or more")
-        if (
-            not isinstance(self.max_quality_loss, int | float)
-            or not 0 <= self.max_quality_loss <= 1
-        ):
+        if not (isinstance(loss, numbers.Real) and 0 <= float(loss) <= 1):
             self._refuse("max_quality_loss", "a fraction such as 0.01")
         self.reserve_bytes = None
         if self.reserve is not None:

@@ -2,6 +2,7 @@
 
 import numbers
 import re
+from collections.abc import Callable
 from decimal import Decimal
 
 from shrink.errors import InputError
@@ -36,3 +37,16 @@ def format_size(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} TB" if abs(count) < 999.5 else f"{count:.0f} TB"
+
+
+def format_budget(least: int) -> str:
+    """Rounded up, so that the printed figure is itself enough."""
+    return format_size(least * 1.005)
+
+
+def least_budget(peak: int, reserve: Callable[[int], int]) -> int:
+    """The least budget that holds `peak` and its own reserve."""
+    budget = peak
+    while budget - reserve(budget) < peak:
+        budget = peak + reserve(budget)
+    return budget

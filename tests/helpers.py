@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from shrink.options import Options
 from shrink.runtime.analysis.graph import Graph
 from shrink.runtime.model import with_plan
 from shrink.runtime.plan import Plan, Schedule
@@ -127,3 +128,9 @@ def holes_plugged():
                 plugs.pop()
                 break
     yield
+
+
+def fit_inference(model, path, budget, device="cpu", **options):
+    from shrink.inference import planning  # it loads onnx
+
+    return planning.fit_inference(model, path, budget, Options(device=device, **options))

@@ -18,8 +18,7 @@ from shrink.internals import deferred
 from shrink.ir import edit, probe
 from shrink.ir.weights import TRAINING_COPIES, Matrix, copy_small, is_trained, worth_carrying
 from shrink.ir.workload import Workload
-from shrink.pass_api.passes import ModelPass
-from shrink.pass_api.rewrites import Alternatives, Declined, Rewrite
+from shrink.pass_api import Alternatives, Declined, ModelPass, Rewrite
 
 from . import spatial
 from .coarsen import Coarsening, GridAnalysis, Pooling, UnplannableError
@@ -43,17 +42,15 @@ class EarlyPool(ModelPass):
         plans = _plans(analysis, edit.tied_layers(workload.model, workload))
         whole = workload.batch_size * sum(map(probe.elements, analysis.shapes))
         whole += TRAINING_COPIES * sum(math.prod(weight.shape) for weight in workload.model.weights)
-        pareto_front, left = [], float(whole)
+        front, left = [], float(whole)
         for plan in sorted(plans, key=lambda plan: (_quality_loss(plan), -plan.saved)):
             if whole - plan.saved < _WORTHWHILE * left:
-                pareto_front.append(plan)
+                front.append(plan)
                 left = whole - plan.saved
-        if not pareto_front:
+        if not front:
             return Declined("pooling early would not lower this model's peak")
-        places = np.unique(
-            np.linspace(0, len(pareto_front) - 1, _MOST_ALTERNATIVES).round().astype(int)
-        )
-        chosen = [pareto_front[place] for place in places]
+        places = np.unique(np.linspace(0, len(front) - 1, _MOST_ALTERNATIVES).round().astype(int))
+        chosen = [front[place] for place in places]
         if is_trained(workload) and (batches := list(probe.micro_batches(workload, 128, most=3))):
             chosen = _by_drift(chosen, batches)
         return Alternatives([self._rewrite(plan) for plan in chosen], descending=False)

@@ -16,8 +16,7 @@ from shrink.ir import edit, probe
 from shrink.ir.shapes import sample_shapes
 from shrink.ir.weights import TRAINING_COPIES, all_have_values, copy_small, worth_carrying
 from shrink.ir.workload import Workload
-from shrink.pass_api.passes import ModelPass
-from shrink.pass_api.rewrites import Alternatives, Declined, Rewrite
+from shrink.pass_api import Alternatives, Declined, ModelPass, Rewrite
 from shrink.runtime.analysis.graph import Graph
 
 from . import factor

@@ -3,7 +3,7 @@
 import json
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
@@ -45,19 +45,15 @@ class LayerProfiler:
 
     def __init__(self, profile: Profile) -> None:
         self._profile = profile
-        self._known: dict[Any, dict[str, Any]] = {}
+        self._known: dict[Any, NodeCost] = {}  # `saved` holds positions among a node's values
 
-    def profile(self, shape_info: ShapeInfo, batch_size: int, resident_bytes: int) -> LayerProfile:
+    def profile(self, info: ShapeInfo, batch_size: int, resident_bytes: int) -> LayerProfile:
         differentiable: set[int] = set()
-        for node in shape_info.nodes:
+        for node in info.nodes:
             if _weights(node) or not differentiable.isdisjoint(node.inputs):
-                floats = (
-                    s for s in node.outputs if tf.as_dtype(shape_info.specs[s].dtype).is_floating
-                )
+                floats = (v for v in node.outputs if tf.as_dtype(info.specs[v].dtype).is_floating)
                 differentiable.update(floats)
-        low, high = (
-            self._chain(shape_info, n, differentiable) for n in (1, max(shape_info.rows, 2))
-        )
+        low, high = (self._chain(info, n, differentiable) for n in (1, max(info.rows, 2)))
         profile = self._profile
         return LayerProfile(
             low,
@@ -69,26 +65,20 @@ class LayerProfiler:
             profile.bytes_per_second,
         )
 
-    def _chain(self, shape_info: ShapeInfo, rows: int, differentiable: set[int]) -> Chain:
+    def _chain(self, info: ShapeInfo, rows: int, differentiable: set[int]) -> Chain:
         def resized(shape: tuple[int, ...]) -> tuple[int, ...]:
-            by_row = shape and shape[0] % shape_info.rows == 0
-            return (shape[0] // shape_info.rows * rows, *shape[1:]) if by_row else shape
+            by_row = shape and shape[0] % info.rows == 0
+            return (shape[0] // info.rows * rows, *shape[1:]) if by_row else shape
 
         specs = {
             value_id: ValueSpec(
                 resized(spec.shape), spec.dtype, spec.mask_shape and resized(spec.mask_shape)
             )
-            for value_id, spec in shape_info.specs.items()
+            for value_id, spec in info.specs.items()
         }
-        costs = [self._cost(node, specs, differentiable) for node in shape_info.nodes]
-        sizes = {
-            value_id: float(specs[value_id].bytes)
-            for node in shape_info.nodes
-            for value_id in node.outputs
-        }
-        return Chain(
-            costs, sizes, frozenset(differentiable), frozenset(shape_info.graph.outputs), rows
-        )
+        costs = [self._cost(node, specs, differentiable) for node in info.nodes]
+        sizes = {made: float(specs[made].bytes) for node in info.nodes for made in node.outputs}
+        return Chain(costs, sizes, frozenset(differentiable), frozenset(info.graph.outputs), rows)
 
     def _cost(self, node: Node, specs: dict[int, ValueSpec], differentiable: set[int]) -> NodeCost:
         inputs = tuple(dict.fromkeys(node.inputs))
@@ -97,27 +87,23 @@ class LayerProfiler:
         key = (_identity(node, inputs), shapes)
         if key not in self._known:
             try:
-                self._known[key] = self._measure(node, inputs, specs, differentiable)
+                self._known[key] = self._measure(node, specs, differentiable)
             except (ValueError, tf.errors.InvalidArgumentError):  # it takes one batch size only
-                self._known[key] = {"saved": range(len(value_ids)), "scratch": KernelScratch()}
-        amounts = dict(self._known[key])
-        return NodeCost(
-            inputs,
-            node.outputs,
-            tuple(value_ids[position] for position in amounts.pop("saved")),
+                everything = tuple(range(len(value_ids)))
+                self._known[key] = NodeCost((), (), everything, scratch=KernelScratch())
+        return replace(
+            self._known[key],
+            inputs=inputs,
+            outputs=node.outputs,
+            saved=tuple(value_ids[position] for position in self._known[key].saved),
             weight_gradients=sum(map(variable_bytes, _weights(node))),
             normalizes=takes_batch_statistics(node, True),
-            **amounts,
         )
 
     def _measure(
-        self,
-        node: Node,
-        inputs: tuple[int, ...],
-        specs: dict[int, ValueSpec],
-        differentiable: set[int],
-    ) -> dict[str, Any]:
-        boundary = 0
+        self, node: Node, specs: dict[int, ValueSpec], differentiable: set[int]
+    ) -> NodeCost:
+        inputs, boundary = tuple(dict.fromkeys(node.inputs)), 0
 
         def step(tensors: list[Any], incoming: list[Any], masks: list[Any]) -> list[Any]:
             nonlocal boundary
@@ -131,9 +117,8 @@ class LayerProfiler:
                 node.run(values, True)
                 outputs = [tf.identity(values[value_id]) for value_id in node.outputs]
             boundary = len(tf.compat.v1.get_default_graph().get_operations())
-            found = (
-                gradients_of(tape, zip(outputs, incoming, strict=True), sources) if sources else []
-            )
+            seeds = zip(outputs, incoming, strict=True)
+            found = gradients_of(tape, seeds, sources) if sources else []
             return outputs + [getattr(g, "values", g) for g in found if g is not None]
 
         def spec(value_id: int) -> tf.TensorSpec:
@@ -146,10 +131,7 @@ class LayerProfiler:
         ):
             function = tf.function(step, autograph=False).get_concrete_function(
                 [spec(value_id) for value_id in inputs],
-                [
-                    spec(value_id) if value_id in differentiable else None
-                    for value_id in node.outputs
-                ],
+                [spec(output) if output in differentiable else None for output in node.outputs],
                 [shape and tf.TensorSpec(shape, tf.bool) for shape in masks],
             )
         memory = split_step(function, boundary, self._profile)
@@ -158,16 +140,18 @@ class LayerProfiler:
         growing = [s.per_sample_bytes for s in scratches if s.cap_bytes != s.per_sample_bytes]
         saved = [position for position in memory.needed_arguments if position < len(inputs)]
         saved += [len(inputs) + i for i in memory.needed_results if i < len(node.outputs)]
-        return {
-            "saved": saved,
-            "residuals": memory.saved_bytes,
-            "forward_work": memory.forward_transient_bytes,
-            "backward_work": memory.backward_transient_bytes,
-            "forward_seconds": memory.forward_seconds,
-            "backward_seconds": memory.backward_seconds,
+        return NodeCost(
+            (),
+            (),
+            tuple(saved),
+            residuals=memory.saved_bytes,
+            forward_work=memory.forward_transient_bytes,
+            backward_work=memory.backward_transient_bytes,
+            forward_seconds=memory.forward_seconds,
+            backward_seconds=memory.backward_seconds,
             # In a composite layer, the kernels that unfold most; of those, the input's gradient.
-            "scratch": KernelScratch(max(growing, default=0), min(sorted(fixed)[-2:], default=0)),
-        }
+            scratch=KernelScratch(max(growing, default=0), min(sorted(fixed)[-2:], default=0)),
+        )
 
 
 def _weights(node: Node) -> list[keras.Variable]:

@@ -11,7 +11,7 @@ from shrink.estimator.profiles import Profile, profile_for
 from shrink.estimator.simulate import Simulation, simulate, without_collection
 from shrink.internals import deferred, inlining, keras_api, tf_api, tf_graphs
 from shrink.ir.assemble import assemble, sparing_inner_optimizers
-from shrink.ir.targets import batch_specs
+from shrink.ir.shapes import batch_specs
 from shrink.ir.workload import Workload
 from shrink.runtime.memory.allowance import variable_bytes
 from shrink.runtime.optimizers import optimizers_of

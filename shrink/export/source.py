@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import keras
 import numpy as np
@@ -20,7 +19,9 @@ from shrink.ir.data import Data
 from shrink.ir.samples import random_inputs
 from shrink.ir.strip import strip
 from shrink.ir.workload import Shape
+from shrink.options import Options
 from shrink.read.data.matching import read_data
+from shrink.read.files.user_code import read_custom_objects
 from shrink.read.shapes import input_shapes, with_input_shapes
 from shrink.runtime.model import planned_inputs
 
@@ -80,12 +81,10 @@ def _makes_mask(layer: keras.Layer) -> bool:
     return isinstance(layer, keras.layers.Masking) or getattr(layer, "mask_zero", False)
 
 
-def source_of(
-    model: keras.Model, input_shape: Any, data: Any, custom_objects: Mapping[str, Any] | None
-) -> Source:
+def source_of(model: keras.Model, options: Options) -> Source:
     if not isinstance(model, keras.Model):
         raise InputError(f"Expected a Keras 3 model, but received a {type(model).__name__}.")
-    notes = []
+    data, input_shape, notes = options.data, options.input_shape, []
     rows = None if data is None else read_data(data, model, loss=getattr(model, "loss", None))
     if input_shape is None and rows is None and (assumed := _assumed_shapes(model)):
         input_shape = assumed
@@ -97,7 +96,7 @@ def source_of(
     if keras_api.functional(model) is None:
         signature = _wrapped(model, shapes, rows)
     else:
-        with keras.saving.custom_object_scope(dict(custom_objects or {})):
+        with keras.saving.custom_object_scope(read_custom_objects(options.custom_objects)):
             signature = signature_of(with_input_shapes(strip(model), shapes))
     if any(getattr(layer, "stateful", False) for layer in keras_api.all_layers(model)):
         notes.append("Stateful layers start every run from the state that they have now.")

@@ -2,10 +2,7 @@
 
 import functools
 import math
-import os
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import keras
 
@@ -14,10 +11,12 @@ from shrink.errors import ExportError, InputError
 from shrink.export import session
 from shrink.export.build import Converted, Stage, build, staging
 from shrink.export.graph import files
+from shrink.export.quantize.judge import Judge
+from shrink.export.quantize.nodes import LayerRanges
 from shrink.export.quantize.precision import Narrowed, Narrower
 from shrink.export.report import ExportReport
 from shrink.export.source import source_of
-from shrink.quality.judge import Judge, check_quality_loss
+from shrink.options import Options, PathLike
 
 PRECISIONS = ("float32", "float16", "int8")
 # Small samples are timed in a batch, or the call's own cost would be most of the time.
@@ -25,47 +24,36 @@ _TIMED_ROWS, _TIMED_ELEMENTS = 32, 2**17
 
 
 def write_onnx(
-    model: keras.Model,
-    path: str | os.PathLike[str],
-    *,
-    precision: str,
-    data: Any,
-    input_shape: Any,
-    device: str,
-    max_quality_loss: float,
-    custom_objects: Mapping[str, Any],
-    quantization_ranges: Mapping[str, tuple[float, float]] | None,
-    measure: bool,
+    model: keras.Model, path: PathLike, precision: str, options: Options, ranges: LayerRanges
 ) -> ExportReport:
     """`export_onnx` without a budget: convert, quantize, check and measure."""
     if precision not in PRECISIONS:
         raise InputError(f"The precision must be one of {PRECISIONS}, but is {precision!r}.")
-    check_quality_loss(max_quality_loss)
-    wanted = session.CUDA if card.resolve_device(device) == "gpu" else session.CPU
+    wanted = session.CUDA if card.resolve_device(options.device) == "gpu" else session.CPU
     with staging(path) as stage:
-        source = source_of(model, input_shape, data, custom_objects)
+        source = source_of(model, options)
         built = build(source, stage.folder)
         sample_size = sum(map(math.prod, source.shapes))
         rows = source.fixed_batch or max(1, min(_TIMED_ROWS, _TIMED_ELEMENTS // sample_size))
         result = Narrowed(built.model)
         if precision != "float32":
-            judge = judge_of(built, max_quality_loss)
+            judge = judge_of(built, options.max_quality_loss)
             raced = {name: (rows, *array.shape[1:]) for name, array in built.reference.feed.items()}
-            narrower = Narrower(built, precision, judge, quantization_ranges)
+            narrower = Narrower(built, precision, judge, ranges)
             result = narrower.for_cuda() if wanted == session.CUDA else narrower.for_size(raced)
         is_inline = files.weight_bytes(result.model) <= files.INLINE_LIMIT
-        options = session.SessionOptions(prepack=is_inline)
-        report = write_checked(built, stage, result, precision, rows, options, wanted)
-        if not measure:
+        settings = session.SessionOptions(prepack=is_inline)
+        report = write_checked(built, stage, result, precision, rows, settings, wanted)
+        if not options.validate:
             return report
         try:
-            return measured(report, built, stage, options, wanted)
+            return measured(report, built, stage, settings, wanted)
         except ExportError as error:
             if wanted == session.CPU:
                 raise
             # After training, TensorFlow holds the card. That is no reason to lose a checked file.
             note = f"{session.cuda_failure(error)} The latency and the peak are the CPU's."
-            return measured(report, built, stage, options, session.CPU).with_notes(note)
+            return measured(report, built, stage, settings, session.CPU).with_notes(note)
 
 
 def judge_of(built: Converted, max_quality_loss: float) -> Judge:

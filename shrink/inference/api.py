@@ -1,5 +1,6 @@
 """`export_onnx`: a plain export, or the one that meets a model's inference budget."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 import keras
 
 from shrink.errors import InputError
+from shrink.export.quantize.nodes import LayerRanges
 from shrink.export.report import ExportReport
 from shrink.export.write import write_onnx
 from shrink.inference.planning import fit_inference
+from shrink.options import Options, PathLike
 from shrink.read.files.user_code import CustomObjects, read_custom_objects
 from shrink.runtime.memory import donation
 from shrink.runtime.model import report_in
@@ -36,41 +39,35 @@ def export_onnx(
 
     `device` is where the file will run. It decides the form of int8, and where to measure.
     """
-    if device not in ("auto", "cpu", "gpu"):
-        raise InputError(f"device must be one of auto, cpu, gpu, but is {device!r}.")
-    donation.check_weights(model)
-    custom_objects = read_custom_objects(custom_objects)
-    planned = report_in(model)
-    if precision is None and planned.get("mode") == "infer":
-        if device not in ("auto", planned["device"]):
-            raise InputError(
-                f"The model's budget was planned for the device {planned['device']!r}. To export "
-                f"it for {device!r}, rewrite it for that device, or give a precision."
-            )
-        return fit_inference(
-            model,
-            path,
-            budget=planned["budget_bytes"],
-            reserve=planned["reserve_bytes"],
-            batch_size=planned["batch_size"],
-            input_shapes=input_shape or [tuple(shape) for shape in planned["input_shapes"]],
-            device=planned["device"],
-            passes={each["name"] for each in planned["passes"]} - {"low-rank"},
-            data=data,
-            max_quality_loss=max_quality_loss,
-            custom_objects=custom_objects,
-            validate=measure,
-            quantization_ranges=quantization_ranges,
-        ).export
-    return write_onnx(
-        model,
-        path,
-        precision=precision or "float32",
+    options = Options(
         data=data,
         input_shape=input_shape,
         device=device,
         max_quality_loss=max_quality_loss,
-        custom_objects=custom_objects,
-        quantization_ranges=quantization_ranges,
-        measure=measure,
+        custom_objects=read_custom_objects(custom_objects),
+        validate=measure,
     )
+    return export_with(model, path, precision, options, quantization_ranges)
+
+
+def export_with(
+    model: keras.Model, path: PathLike, precision: str | None, options: Options, ranges: LayerRanges
+) -> ExportReport:
+    donation.check_weights(model)
+    planned = report_in(model)
+    if precision is not None or planned.get("mode") != "infer":
+        return write_onnx(model, path, precision or "float32", options, ranges)
+    if options.device not in ("auto", planned["device"]):
+        raise InputError(
+            f"The model's budget was planned for the device {planned['device']!r}. To export "
+            f"it for {options.device!r}, rewrite it for that device, or give a precision."
+        )
+    options = dataclasses.replace(
+        options,
+        reserve=planned["reserve_bytes"],
+        batch_size=planned["batch_size"],
+        input_shape=options.input_shape or planned["input_shapes"],
+        device=planned["device"],
+        passes=[each["name"] for each in planned["passes"] if each["tier"] != "structural"],
+    )
+    return fit_inference(model, path, planned["budget_bytes"], options, ranges).export

@@ -1,6 +1,6 @@
 """Builds one inference plan, checks it, and measures it in a fresh process."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +11,8 @@ from shrink.errors import ExportError
 from shrink.export import session
 from shrink.export.build import Converted, Stage, build
 from shrink.export.graph import files, loops
-from shrink.export.quantize.nodes import Range
+from shrink.export.quantize.judge import Judge
+from shrink.export.quantize.nodes import LayerRanges
 from shrink.export.quantize.precision import Narrowed, Narrower
 from shrink.export.reference import run_in_keras
 from shrink.export.report import ExportReport
@@ -20,7 +21,7 @@ from shrink.export.tracing.signature import signature_of, with_free_axes
 from shrink.export.write import judge_of, measured, write_checked
 from shrink.inference.memory import FLOAT32, Target
 from shrink.inference.schedule import InferenceSchedule
-from shrink.quality.judge import Judge
+from shrink.options import Options
 from shrink.read.shapes import fits
 from shrink.sizes import format_size
 
@@ -52,9 +53,8 @@ class Attempt:
     stage: Stage
     budget: int
     card_bytes: int | None  # the budget less the CUDA context, on a GPU
-    max_quality_loss: float
-    ranges: Mapping[str, Range] | None
-    validate: bool
+    options: Options
+    ranges: LayerRanges
 
     def run(self, target: Target, room: float) -> AttemptResult | AttemptFailure:
         """Write the stage's file. A peak above the budget is planned again, more tightly."""
@@ -114,9 +114,10 @@ class Attempt:
         plain = Narrowed(built.model)
         if target.precision is FLOAT32 and not target.low_rank:
             return plain
-        judge = judge_of(built, self.max_quality_loss)
+        allowed = self.options.max_quality_loss
+        judge = judge_of(built, allowed)
         if target.low_rank:
-            whole = Judge(self.source, built.reference.feed, self.max_quality_loss, self._original)
+            whole = Judge(self.source, built.reference.feed, allowed, self._original)
             verdict = whole.verdict(judge.expected)
             if verdict.quality and not verdict.passed:
                 return AttemptFailure(verdict.summary)
@@ -151,7 +152,7 @@ class Attempt:
         wanted = session.CUDA if target.workload.device == "gpu" else session.CPU
         result = replace(result, model=_scheduled(built, result.model, schedule, rows))
         report = write_checked(built, self.stage, result, precision, rows, options, wanted)
-        if not self.validate:
+        if not self.options.validate:
             return report
         if wanted == session.CPU and target.peak(schedule) > psutil.virtual_memory().available:
             return report.with_notes("This machine has too little free memory to measure the peak.")

@@ -21,6 +21,7 @@ from shrink.pass_api.rewrites import Alternatives, Declined, Rewrite
 from shrink.planner.policy import Stack, TierPolicy
 from shrink.read.shapes import with_input_shapes
 from shrink.runtime.analysis.traits import traits_of
+from shrink.runtime.model import without_plan
 from shrink.tiers import Tier
 
 PASSES: dict[str, Tier] = {
@@ -213,8 +214,8 @@ class InferenceSpace:
     def _factor(self, rewrite: Rewrite, *, values: bool) -> Target:
         with deferred.deferred_weights():
             workload = self._low_rank.apply(self.workload, rewrite, values=values)
-        if values and (describe := getattr(self._low_rank, "describe", None)):
-            rewrite = describe(self.workload, workload, rewrite)
+        if values:
+            rewrite = self._low_rank.describe(self.workload, workload, rewrite)
         return replace(self._target(workload, footprint(workload)), low_rank=rewrite)
 
     def _target(self, workload: Workload, found: Footprint) -> Target:
@@ -278,8 +279,7 @@ def estimate_inference(
     model: keras.Model, batch_size: int, input_shapes: Sequence[Shape], device: Device
 ) -> InferenceEstimate:
     """Nothing is converted or run, and the weights may be deferred."""
-    stock = model.unscheduled() if hasattr(model, "unscheduled") else model
-    stock = with_input_shapes(stock, input_shapes)
+    stock = with_input_shapes(without_plan(model), input_shapes)
     workload = inference_workload(stock, batch_size, input_shapes, device, None)
     space = InferenceSpace(workload, {}, math.inf)
     target, scheduler = space.plain, space.plain.scheduler

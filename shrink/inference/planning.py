@@ -1,37 +1,28 @@
 """`--mode infer`: an ONNX file whose session fits a budget, changed as little as possible."""
 
-import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import keras
 
+from shrink import card
 from shrink.errors import BudgetError, InputError, ValidationError
 from shrink.export.build import staging
+from shrink.export.quantize.nodes import LayerRanges
 from shrink.export.report import ExportReport
 from shrink.export.source import source_of
 from shrink.inference.attempt import Attempt, AttemptFailure, AttemptResult
-from shrink.inference.memory import (
-    FLOAT32,
-    PASSES,
-    InferenceSpace,
-    Target,
-    estimate_inference,
-    inference_workload,
-)
-from shrink.ir.workload import Device, Shape
+from shrink.inference.memory import FLOAT32, PASSES, InferenceSpace, Target, inference_workload
+from shrink.ir.workload import Device
+from shrink.options import Options, PathLike
 from shrink.pass_api.rewrites import Rewrite
-from shrink.quality.judge import check_quality_loss
 from shrink.reporting.accounting import Stage
-from shrink.sizes import format_size
+from shrink.sizes import format_budget, format_size, least_budget
 from shrink.tiers import Tier, harshest, why_not_permitted
-
-__all__ = ["InferencePlan", "default_reserve", "estimate_inference", "fit_inference"]
 
 _GPU_CONTEXT_BYTES = 600_000_000
 _RESERVE_SHARE = {"cpu": 0.05, "gpu": 0.15}  # a GPU's arena keeps blocks that it cannot reuse
-_ROUNDED_UP = 1.005  # so that a size shown in three digits is not below the real one
 
 
 @dataclass(frozen=True)
@@ -52,48 +43,33 @@ class InferencePlan:
     export: ExportReport
 
 
-def default_reserve(device: Device, budget: int) -> int:
+def reserve_for(budget: int, device: Device, options: Options) -> int:
+    if options.reserve_bytes is not None:
+        return options.reserve_bytes
     return int(budget * _RESERVE_SHARE[device]) + (_GPU_CONTEXT_BYTES if device == "gpu" else 0)
 
 
 def fit_inference(
-    model: keras.Model,
-    path: str | os.PathLike[str],
-    *,
-    budget: int,
-    reserve: int | None = None,
-    batch_size: int = 1,
-    input_shapes: Sequence[Shape] | None = None,
-    device: Device = "cpu",
-    allow: Tier = "structural",
-    passes: Collection[str] | None = None,
-    data: Any = None,
-    max_quality_loss: float = 0.01,
-    custom_objects: Mapping[str, Any] | None = None,
-    validate: bool = True,
-    max_slowdown: float = 3.0,
-    quantization_ranges: Mapping[str, tuple[float, float]] | None = None,
+    model: keras.Model, path: PathLike, budget: int, options: Options, ranges: LayerRanges = None
 ) -> InferencePlan:
     """Write `path`, and `path.data` where the weights must be mapped to fit."""
-    check_quality_loss(max_quality_loss)
+    device, allow, passes = card.resolve_device(options.device), options.allow, options.passes
     if unknown := sorted(set(passes or ()) - PASSES.keys()):
         raise InputError(
             f"The pass {unknown[0]!r} does nothing at inference. Choose from {', '.join(PASSES)}."
         )
     skipped = {n: why for n in PASSES if (why := why_not_permitted(n, PASSES[n], allow, passes))}
-    held_back = default_reserve(device, budget) if reserve is None else reserve
+    held_back = reserve_for(budget, device, options)
     room = budget - held_back
     with staging(path) as stage:
-        source = source_of(model, input_shapes, data, custom_objects)
+        source = source_of(model, options)
         stock, shapes = source.signature.model, (source.whole or source).shapes
-        workload = inference_workload(stock, batch_size, shapes, device, source.data)
+        workload = inference_workload(stock, options.batch_size or 1, shapes, device, source.data)
         if source.whole:  # these two trace the Keras model from its own inputs
             skipped |= dict.fromkeys(("tile", "low-rank"), "the file starts after the text is read")
-        space = InferenceSpace(workload, skipped, max_slowdown)
+        space = InferenceSpace(workload, skipped, options.max_slowdown)
         card_bytes = budget - min(held_back, _GPU_CONTEXT_BYTES) if device == "gpu" else None
-        attempt = Attempt(
-            source, stage, budget, card_bytes, max_quality_loss, quantization_ranges, validate
-        )
+        attempt = Attempt(source, stage, budget, card_bytes, options, ranges)
         while target := space.choose(room):
             outcome = attempt.run(target, room)
             if not isinstance(outcome, AttemptFailure):
@@ -103,7 +79,7 @@ def fit_inference(
             if space.failures:
                 reasons = " ".join(f"With {name}: {why}" for name, why in space.failures.items())
                 raise ValidationError(f"No plan that fits passed its check. {reasons}")
-            raise _nothing_fits(space, budget, reserve)
+            raise _nothing_fits(space, budget, options)
     applied = tuple(_stages(space, target, outcome))
     unused = dict.fromkeys(PASSES, "the model fits without it") | space.skipped | space.failures
     used = {stage.rewrite.name for stage in applied}
@@ -123,18 +99,16 @@ def fit_inference(
     )
 
 
-def _nothing_fits(space: InferenceSpace, budget: int, reserve: int | None) -> BudgetError:
-    least, device = space.least_peak(), space.workload.device
-    smallest = least + (reserve or 0)
-    while reserve is None and smallest - default_reserve(device, smallest) < least:
-        smallest = least + default_reserve(device, smallest)
+def _nothing_fits(space: InferenceSpace, budget: int, options: Options) -> BudgetError:
+    device = space.workload.device
+    smallest = least_budget(space.least_peak(), lambda size: reserve_for(size, device, options))
     found = space.plain.scheduler.footprint
     return BudgetError(
         f"No plan runs a batch of {space.workload.batch_size} in {format_size(budget)}. As it "
         f"is, the session takes {format_size(space.plain.peak())}, with "
         f"{format_size(sum(space.plain.weight_sizes))} of weights and "
         f"{format_size(found.input_bytes + found.output_bytes)} for the batch and its results. The "
-        f"smallest budget within reach is {format_size(smallest * _ROUNDED_UP)}.",
+        f"smallest budget within reach is {format_budget(smallest)}.",
         smallest,
     )
 

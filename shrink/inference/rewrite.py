@@ -1,5 +1,6 @@
 """The pipeline for an inference budget, which an ONNX file meets."""
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from shrink.options import Options
 from shrink.read.frontend import Job
 from shrink.reporting.accounting import SkippedPass, applied_passes
 from shrink.reporting.contents import FORMAT
-from shrink.runtime.model import plan_of, with_plan
+from shrink.runtime.model import with_plan, without_plan
 from shrink.runtime.plan import Plan
 
 
@@ -20,25 +21,16 @@ def plan_inference(job: Job, budget: int, options: Options, path: Path) -> keras
     """Write `path`. Returns what the file computes, as a Keras model that carries the report."""
     workload = job.workload
     deferred.materialize(workload.model.variables)
-    plan = fit_inference(
-        workload.model,
-        path,
-        budget=budget,
-        reserve=options.reserve_bytes,
+    options = dataclasses.replace(
+        options,
         batch_size=job.batch_size,
-        input_shapes=workload.input_shapes,
-        device=workload.device,
-        allow=options.allow,
-        passes=options.passes,
+        input_shape=workload.input_shapes,
         data=job.validation_data or workload.data,
-        max_quality_loss=options.max_quality_loss,
         custom_objects=job.opened.custom_objects,
-        validate=options.validate,
-        max_slowdown=options.max_slowdown,
-        quantization_ranges=job.opened.quantization_ranges,
     )
-    stock = plan.model.unscheduled() if plan_of(plan.model) else plan.model
-    return with_plan(stock, Plan(report=json.dumps(inference_report(job, plan, path.name))))
+    plan = fit_inference(workload.model, path, budget, options, job.opened.quantization_ranges)
+    report = json.dumps(inference_report(job, plan, path.name))
+    return with_plan(without_plan(plan.model), Plan(report=report))
 
 
 def inference_report(job: Job, plan: InferencePlan, file_name: str) -> dict[str, Any]:

@@ -140,9 +140,7 @@ class Scheduler:
         graph, shapes = self.footprint.graph, self.footprint.shapes
         nodes, locals_ = graph.nodes[first:end], list(filter(None, self.locals[first:end]))
         links = links_along(0, nodes, locals_, graph)
-        sources = {value_id for link in links for value_id in link.inputs} - {
-            link.output for link in links
-        }
+        sources = windows.sources_of(links)
         extents = windows.measure(links, {value_id: shapes[value_id][1] for value_id in sources})
         if extents is None or not all(is_spatial(graph.tensors[value_id]) for value_id in sources):
             return

@@ -39,9 +39,8 @@ def is_stock_graph(layer: Any) -> bool:
     """Whether `layer` is a model whose `call` just runs its graph."""
     if not isinstance(layer, keras.Model) or functional(layer) is None:
         return False
-    return type(layer).call in (Functional.call, keras.Sequential.call) and "call" not in vars(
-        layer
-    )
+    stock_calls = (Functional.call, keras.Sequential.call)
+    return type(layer).call in stock_calls and "call" not in vars(layer)
 
 
 def layer_calls(model: keras.Model) -> Iterator[tuple[Any, tuple[Any, ...], dict[str, Any], Any]]:
@@ -104,12 +103,12 @@ def inside_a_call() -> Iterator[None]:
         global_state.set_global_attribute("current_call_ctx", outer)
 
 
-def added_penalty(layer: keras.Layer, penalty: tf.Tensor) -> bool:
-    """Whether `layer` itself passed `penalty` to `add_loss` within a stateless scope."""
-    return id(penalty) in layer._loss_ids
+def added_loss(layer: keras.Layer, loss: tf.Tensor) -> bool:
+    """Whether `layer` itself passed `loss` to `add_loss` within a stateless scope."""
+    return id(loss) in layer._loss_ids
 
 
-def clear_penalties(layer: keras.Layer) -> None:
+def clear_losses(layer: keras.Layer) -> None:
     layer._clear_losses()
 
 

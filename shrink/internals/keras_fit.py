@@ -79,9 +79,9 @@ def compiled_metrics(model: keras.Model) -> Any:
     return model._compile_metrics
 
 
-def penalty_term(model: keras.Model, penalty: tf.Tensor) -> tf.Tensor:
+def auxiliary_term(model: keras.Model, loss: tf.Tensor) -> tf.Tensor:
     """What an auxiliary loss adds to this replica's loss."""
-    return tf.cast(model._aggregate_additional_loss(penalty), keras.config.floatx())
+    return tf.cast(model._aggregate_additional_loss(loss), keras.config.floatx())
 
 
 def track_loss(model: keras.Model, loss: tf.Tensor, rows: Any) -> None:

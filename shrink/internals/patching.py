@@ -1,9 +1,26 @@
-"""Replaces a library's function temporarily, and only for the threads that ask."""
+"""Replaces an object's attributes, or a library's function, for a while."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
+
+
+@contextlib.contextmanager
+def overriding(owner: Any, **attributes: Any) -> Iterator[None]:
+    """Give an object or a class other attributes, unseen by Keras's tracking."""
+    is_class, state = isinstance(owner, type), vars(owner)
+    before = {name: state[name] for name in attributes if name in state}
+    assign: Any = functools.partial(setattr, owner) if is_class else state.__setitem__
+    remove: Any = functools.partial(delattr, owner) if is_class else state.pop
+    for name, value in attributes.items():
+        assign(name, value)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            assign(name, before[name]) if name in before else remove(name)
 
 
 class Patch:
@@ -37,8 +54,8 @@ class Patch:
     def _dispatcher(self, original: Any) -> Any:
         def dispatch(*args: Any, **kwargs: Any) -> Any:
             replacement = getattr(self._thread, "replacement", None)
-            return (
-                replacement(original, *args, **kwargs) if replacement else original(*args, **kwargs)
-            )
+            if replacement is None:
+                return original(*args, **kwargs)
+            return replacement(original, *args, **kwargs)
 
         return dispatch

@@ -46,7 +46,7 @@ class Column:
         check_finite(self.name, batch)
         return batch.reshape(len(batch), *self.shape)
 
-    def pieces(self) -> list[np.ndarray]:
+    def chunks(self) -> list[np.ndarray]:
         """Views of the stored values: all of them, or a spread of a very large array."""
         array = self.array.data if scipy.sparse.issparse(self.array) else self.array
         row_bytes = max(math.prod(array.shape[1:]) * array.dtype.itemsize, 1)
@@ -56,10 +56,10 @@ class Column:
 
     def is_whole(self) -> bool:
         kind = self.array.dtype.kind
-        return kind in "biu" or (kind == "f" and all((p == p.round()).all() for p in self.pieces()))
+        return kind in "biu" or (kind == "f" and all((p == p.round()).all() for p in self.chunks()))
 
     def check_range(self, count: int, what: str, ignored: int | None = None) -> None:
-        for chunk in self.pieces():
+        for chunk in self.chunks():
             wrong = chunk[((chunk < 0) | (chunk >= count)) & (chunk != ignored)]
             if wrong.size:
                 raise InputError(
@@ -133,10 +133,6 @@ class Data:
                 lambda weight: None if weight is None else weight[rows], self.sample_weight
             ),
         )
-
-    def in_memory(self) -> "Data":
-        """The same data with no tie to a file, so that it can be pickled."""
-        return self.subset(slice(None))
 
     def _positions(self, indices: Indices) -> np.ndarray:
         if isinstance(indices, slice):

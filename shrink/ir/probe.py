@@ -22,7 +22,7 @@ def elements(shape: Sequence[int | None]) -> int:
     return math.prod(size or 1 for size in shape)
 
 
-def piece_rows(workload: Workload) -> int:
+def micro_batch_rows(workload: Workload) -> int:
     """The rows in one micro-batch of a probe. 0 where even one row is too large to probe."""
     largest = max(map(elements, sample_shapes(Graph(workload.model), workload)))
     if largest > _LARGEST_SAMPLE:
@@ -40,7 +40,7 @@ def fixed_rows(model: keras.Model) -> int | None:
 
 def micro_batches(workload: Workload, rows: int, most: int) -> Iterator[list[np.ndarray]]:
     """The inputs of up to `rows` rows spread over the data, in at most `most` micro-batches."""
-    step = piece_rows(workload)
+    step = micro_batch_rows(workload)
     if workload.data is not None and step:
         count = min(rows, most * step, workload.data.rows)
         if fixed_rows(workload.model):

@@ -9,6 +9,7 @@ from shrink.internals import deferred, keras_api
 from shrink.ir.edit import Edit, rebuild, with_policy
 from shrink.runtime.layers import Int8ConvTranspose, Int8Dense, Int8Embedding, Int8Layer
 from shrink.runtime.memory import donation
+from shrink.runtime.model import plan_of, without_plan
 
 
 def strip(model: keras.Model) -> keras.Model:
@@ -17,8 +18,7 @@ def strip(model: keras.Model) -> keras.Model:
     A model in which there is nothing to change is returned as it is.
     """
     donation.check_weights(model)
-    if hasattr(model, "unscheduled"):
-        model = model.unscheduled()
+    model = without_plan(model)
     if not keras_api.is_stock_graph(model):
         return model
     edits = _edits(model)
@@ -29,7 +29,7 @@ def _edits(model: keras.Model) -> dict[int, Edit]:
     edits: dict[int, Edit] = {}
     for layer in model.layers:
         stock = None
-        if hasattr(layer, "unscheduled"):
+        if plan_of(layer):
             stock = strip(layer)
         elif keras_api.is_stock_graph(layer):
             edits |= _edits(layer)

@@ -8,9 +8,7 @@ import numpy as np
 
 from shrink.internals import keras_api
 from shrink.ir.samples import pad_some_rows, random_inputs
-from shrink.ir.shapes import batch_specs as batch_specs
-from shrink.ir.shapes import output_shapes as output_shapes
-from shrink.ir.shapes import pack_batch
+from shrink.ir.shapes import output_shapes, pack_batch
 from shrink.ir.workload import Workload
 from shrink.runtime.analysis.graph import Graph, pack_outputs
 

@@ -69,10 +69,7 @@ class LayerProfile:
             )
             for low, high in zip(self.low.nodes, self.high.nodes, strict=True)
         ]
-        sizes = {
-            value_id: between(self.low.sizes[value_id], size)
-            for value_id, size in self.high.sizes.items()
-        }
+        sizes = {key: between(self.low.sizes[key], size) for key, size in self.high.sizes.items()}
         return dataclasses.replace(self.high, nodes=nodes, sizes=sizes, rows=rows)
 
 
@@ -123,10 +120,8 @@ class Spans:
 
     def entering_gradients(self, start: int, stop: int) -> float:
         """The gradients that a span adds for its live-in values."""
-        live_in = {value_id for node in self.chain.nodes[start:stop] for value_id in node.inputs}
-        return self._grads(
-            [value_id for value_id in live_in if self._made.get(value_id, stop) < start]
-        )
+        read = {value_id for node in self.chain.nodes[start:stop] for value_id in node.inputs}
+        return self._grads([each for each in read if self._made.get(each, stop) < start])
 
     def plain(self, start: int, stop: int) -> PlainCost:
         if start not in self._plain:
@@ -159,8 +154,4 @@ class Spans:
         return sum(self.chain.sizes[value_id] for value_id in value_ids)
 
     def _grads(self, value_ids: Sequence[int]) -> float:
-        return sum(
-            self.chain.sizes[value_id]
-            for value_id in value_ids
-            if value_id in self.chain.differentiable
-        )
+        return self._bytes([each for each in value_ids if each in self.chain.differentiable])

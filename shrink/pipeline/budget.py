@@ -1,5 +1,7 @@
 """What a plan may take of a budget, and what to say when none fits."""
 
+import functools
+
 from shrink.errors import BudgetError
 from shrink.estimator.profiles import default_reserve
 from shrink.estimator.simulate import Simulation
@@ -9,7 +11,7 @@ from shrink.pipeline.cost_model import CostModel
 from shrink.pipeline.explain import obstacles
 from shrink.pipeline.pass_manager import PassManager
 from shrink.planner.policy import TierPolicy
-from shrink.sizes import format_size
+from shrink.sizes import format_budget, format_size, least_budget
 
 
 def reserve_for(budget: int, workload: Workload, options: Options) -> int:
@@ -18,29 +20,20 @@ def reserve_for(budget: int, workload: Workload, options: Options) -> int:
     return default_reserve(workload.device, budget, workload.card)
 
 
-def budget_for(peak: int, workload: Workload, options: Options) -> int:
-    """The least budget that holds `peak` and its own reserve."""
-    budget = peak
-    while budget - reserve_for(budget, workload, options) < peak:
-        budget = peak + reserve_for(budget, workload, options)
-    return budget
-
-
 def nothing_fits(
     manager: PassManager, costs: CostModel, budget: int, options: Options
 ) -> BudgetError:
     best = TierPolicy(costs, 0, options.allow, options.max_slowdown).smallest()
-    smallest = budget_for(best.peak_bytes, manager.workload, options)
-    reserve = reserve_for(budget, manager.workload, options)
+    reserve = functools.partial(reserve_for, workload=manager.workload, options=options)
+    smallest, held = least_budget(best.peak_bytes, reserve), reserve(budget)
     lines = [
-        f"No plan fits {format_size(budget)}, of which {format_size(reserve)} is held in reserve.",
+        f"No plan fits {format_size(budget)}, of which {format_size(held)} is held in reserve.",
         f"As it is, the model takes {_described(costs.before)}",
     ]
     if best.passes:
         after = costs.estimate(best.stack, best.schedule)
         lines.append(f"With {', '.join(best.passes)} it takes {_described(after)}")
-    # Rounded up, so that the printed figure is itself within reach.
-    lines.append(f"The smallest budget within reach is {format_size(smallest * 1.005)}.")
+    lines.append(f"The smallest budget within reach is {format_budget(smallest)}.")
     lines += obstacles(manager)
     reasons = {manager.excluded[name] for name in manager.kept_from_own_step}
     lines += [f"Passes were left out because {reason}." for reason in sorted(reasons)]

@@ -5,9 +5,7 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from shrink.estimator.step import (
-    abstract_model,
-)
+from shrink.estimator.step import abstract_model
 from shrink.internals import deferred
 from shrink.ir.shapes import ShapeInfo
 from shrink.ir.workload import Workload

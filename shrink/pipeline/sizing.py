@@ -140,26 +140,20 @@ class _Inference:
     def __init__(self, job: Job, options: Options) -> None:
         from shrink.inference import memory, planning  # training needs no onnx
 
-        self._infer, self._memory = planning, memory
-        self._workload, self._reserve = job.workload, options.reserve_bytes
-        self._at = functools.cache(self._estimate)
-
-    def _estimate(self, rows: int, device: Device) -> Any:
-        workload = self._workload
-        return self._memory.estimate_inference(workload.model, rows, workload.input_shapes, device)
+        model, shapes = job.workload.model, job.workload.input_shapes
+        self._workload, self._options, self._reserve = job.workload, options, planning.reserve_for
+        self._at = functools.cache(
+            lambda rows, device: memory.estimate_inference(model, rows, shapes, device)
+        )
 
     def now(self) -> Any:
         return self._at(self._workload.batch_size, self._workload.device)
 
     def reserve(self, budget: int, workload: Workload) -> int:
-        return int(
-            self._infer.default_reserve(workload.device, budget)
-            if self._reserve is None
-            else self._reserve
-        )
+        return self._reserve(budget, workload.device, self._options)
 
     def peak_at(self, rows: int) -> int:
-        return int(self._at(rows, self._workload.device).peak_bytes)
+        return self._at(rows, self._workload.device).peak_bytes
 
     def least(self, enough: int) -> tuple[int, int, int]:
         found = self._at(self._workload.batch_size, "gpu")

@@ -18,8 +18,6 @@ from shrink.quality.distill import distill
 from shrink.quality.training import Build
 from shrink.quality.verdict import Verdict, decide, drift
 
-__all__ = ["Verdict", "judge"]
-
 _HELD_OUT_SHARE = 0.2
 _MOST_HELD_OUT = 5000
 _COPIED_ELEMENTS = 2**28  # of the user's data, which may be a file far larger than memory
@@ -54,7 +52,7 @@ def judge(
         return _judge_untrained(original, rewritten, build, train, held_out, max_quality_loss, seed)
     # Neither model trains here, so the original need not fit.
     old, new = (scoring.predictor(build(workload)) for workload in (original, rewritten))
-    rows = probe.piece_rows(original) or 1
+    rows = probe.micro_batch_rows(original) or 1
     if held_out is None:
         x = random_inputs(original.model, original.input_shapes, min(rows, 32), seed)
         made, expected = ([np.asarray(output) for output in run(x)] for run in (new, old))
@@ -117,7 +115,7 @@ def _judge_untrained(
     if original.model.count_params() > _MOST_TRIAL_WEIGHTS:
         return unmeasured("the original has too many to train beside it")
     # Both train at a batch size that the original can afford.
-    rows = probe.piece_rows(original)
+    rows = probe.micro_batch_rows(original)
     if not rows:
         return unmeasured("one sample is too large for the original")
     if train is None or train.y is None:

@@ -89,7 +89,6 @@ def drift(outputs: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> floa
         else:
             finite = np.isfinite(want)
             values = want[finite].astype(np.float64)
-            ratios.append(
-                float(np.linalg.norm(got[finite] - values) / (np.linalg.norm(values) or 1))
-            )
+            gap = np.linalg.norm(got[finite] - values)
+            ratios.append(float(gap / (np.linalg.norm(values) or 1)))
     return max(math.inf if math.isnan(ratio) else ratio for ratio in ratios)

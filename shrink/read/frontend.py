@@ -15,6 +15,7 @@ from shrink.errors import InputError, first_line
 from shrink.internals import deferred, keras_api, keras_fit
 from shrink.ir import carry, targets, wrap
 from shrink.ir.data import Data
+from shrink.ir.shapes import output_shapes
 from shrink.ir.workload import Shape, Workload
 from shrink.options import Options
 from shrink.read.data.matching import as_fit_gives, load_data, read_data
@@ -23,7 +24,14 @@ from shrink.read.files.user_code import split_function
 from shrink.read.model import open_model
 from shrink.read.shapes import input_shapes, with_input_shapes
 from shrink.runtime.memory import donation
-from shrink.runtime.model import has_own_compile, has_own_step, overrides, plan_of, planned_inputs
+from shrink.runtime.model import (
+    has_own_compile,
+    has_own_step,
+    overrides,
+    plan_of,
+    planned_inputs,
+    without_plan,
+)
 from shrink.runtime.optimizers import optimizers_of
 
 _USUAL_BATCH_SIZE = 32
@@ -58,13 +66,11 @@ def read_job(
         trust_code=options.trust_code,
         values=values,
     )
-    given, notes = opened.model, list(opened.notes)
-    plain = given.unscheduled() if plan_of(given) else given
+    given, plain, notes = opened.model, without_plan(opened.model), list(opened.notes)
     compiled = keras_fit.compile_arguments(given)
     own_step = plain if has_own_step(plain) else None
-    loss = (
-        compiled.get("loss") if options.loss is None else _named(keras.losses, options.loss, "loss")
-    )
+    loss = compiled.get("loss") if options.loss is None else options.loss
+    _named(keras.losses, options.loss, "loss")  # the model keeps it as it was given
     sources = [load_data(source) for source in (options.data, options.validation_data)]
     first = next((source for source in sources if source is not None), None)
     model, wraps_call = plain, False
@@ -84,9 +90,8 @@ def read_job(
     shapes = input_shapes(model, options.input_shape, data or held_out)
     batch_size = _batch_size(model, options, sources[0], notes)
     replicas = options.replicas or strategy_of(given).num_replicas_in_sync
-    optimizer, scaler, scaled = _optimizer(
-        given, options, notes if training and not own_step else []
-    )
+    assumed = notes if training and not own_step else []
+    optimizer, scaler, scaled = _optimizer(given, options, assumed)
     arguments = {key: compiled[key] for key in _KEPT_ARGUMENTS if key in compiled} | {"loss": loss}
     device = card.resolve_device(options.device)
     workload = Workload(
@@ -127,10 +132,9 @@ def strategy_of(model: keras.Model) -> tf.distribute.Strategy:
 
 def _named(module: Any, name: Any, what: str) -> Any:
     try:
-        found = module.get(name) if isinstance(name, str) else name
+        return module.get(name) if isinstance(name, str) else name
     except ValueError as error:
         raise InputError(f"Keras has no {what} named {name!r}. Check its spelling.") from error
-    return name if what == "loss" else found
 
 
 def _has_only_auxiliary_losses(model: keras.Model, compiled: dict[str, Any]) -> bool:
@@ -262,7 +266,7 @@ def _has_one_replica(model: keras.Model) -> bool:
 
 def _with_targets(workload: Workload, data: Data | None) -> Workload:
     given = (
-        [] if data is None or data.sample_weight is None else keras.tree.flatten(data.sample_weight)
+        keras.tree.flatten(data.sample_weight) if data and data.sample_weight is not None else []
     )
     weights = tuple(None if each is None else (each.shape[1:], "float32") for each in given)
     specs = _target_specs(workload, data)
@@ -283,12 +287,11 @@ def _target_specs(workload: Workload, data: Data | None) -> targets.TargetSpecs 
 
 def _accepts(loss: Any, target: tuple[Shape, str], workload: Workload) -> bool:
     """Whether a loss of the user's own can be traced on such targets."""
-    (output,) = targets.output_shapes(workload.model, workload.input_shapes)
+    (output,) = output_shapes(workload.model, workload.input_shapes)
     specs = tf.TensorSpec((5, *target[0])), tf.TensorSpec((5, *output))
     try:
-        tf.function(lambda y, y_pred: loss(y, y_pred), autograph=False).get_concrete_function(
-            *specs
-        )
+        function = tf.function(lambda y, y_pred: loss(y, y_pred), autograph=False)
+        function.get_concrete_function(*specs)
     except (ValueError, TypeError):
         return False
     return True

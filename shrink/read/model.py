@@ -36,7 +36,7 @@ def load(
     path: str | os.PathLike[str],
     *,
     weights: str | os.PathLike[str] | None = None,
-    custom_objects: Any = None,
+    custom_objects: user_code.CustomObjects = None,
     trust_code: bool = False,
 ) -> keras.Model:
     """Open a rewritten model, or any other that the command reads, as a Keras 3 model."""
@@ -88,8 +88,7 @@ def open_model(
 def _as_bad_input(path: Path | str) -> Iterator[None]:
     """Report errors as bad input: a file can make Keras or h5py raise nearly anything."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"):
             yield
     except Exception as error:
         if isinstance(error, ShrinkError) or is_out_of_memory(error):

@@ -25,17 +25,11 @@ class MemoryData(TypedDict, total=False):
     slowdown: float
 
 
-class QualityData(TypedDict):
-    metric: str
-    before: float | None
-    after: float | None
-
-
 class ValidationData(TypedDict):
     device: str
     steps: int
     measured_peak_bytes: int | None
-    quality: QualityData | None
+    quality: dict[str, Any] | None  # metric, before, after
     relative_error: NotRequired[float | None]  # the largest, of any item that was compared
     output_drift: NotRequired[float | None]
     losses: NotRequired[dict[str, list[float]]]

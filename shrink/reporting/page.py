@@ -18,16 +18,13 @@ def render(report: ReportData) -> str:
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["size"] = format_size
     source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    timelines = {
-        "before": report["before"].get("timeline"),
-        "after": report["after"].get("timeline"),
-    }
+    before, after = report["before"].get("timeline"), report["after"].get("timeline")
     losses = report["validation"].get("losses", {}) if report["validation"] else {}
     return environment.from_string(source).render(
         report=report,
         facts=facts(report),
         notes=all_notes(report),
-        memory=_chart(timelines, format_size, report["budget_bytes"]),
+        memory=_chart({"before": before, "after": after}, format_size, report["budget_bytes"]),
         losses=_chart(losses, "{:.3g}".format),
         width=_WIDTH,
         height=_HEIGHT,

@@ -49,10 +49,7 @@ def facts(report: ReportData) -> list[tuple[str, str]]:
         ("Tier", report["tier"] if report["passes"] else "exact: the model fits as it is"),
     ]
     if report["tier"] != "exact":
-        scores = (
-            quality
-            and f"{quality['metric']} {quality['before']:.4g} before, {quality['after']:.4g} after"
-        )
+        scores = quality and "{metric} {before:.4g} before, {after:.4g} after".format(**quality)
         rows.append(("Quality", scores or "not measured"))
         carried = "carried over" if report["weights"] == "trained" else "may be initialised anew"
         rows.append(("Weights", carried))
@@ -65,10 +62,8 @@ def facts(report: ReportData) -> list[tuple[str, str]]:
 
 
 def all_notes(report: ReportData) -> list[str]:
-    return [
-        *report["notes"],
-        *(checked.get("notes", ()) if (checked := report["validation"]) else ()),
-    ]
+    checked = report["validation"]
+    return [*report["notes"], *(checked.get("notes", ()) if checked else ())]
 
 
 def lines(report: ReportData) -> Iterator[str]:

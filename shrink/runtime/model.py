@@ -258,6 +258,10 @@ def with_plan(model: keras.Model, plan: Plan) -> keras.Model:
     return _planned(copy_of(model), plan)
 
 
+def without_plan(model: keras.Model) -> keras.Model:
+    return model.unscheduled() if isinstance(model, Rewritten) else model
+
+
 def plan_of(model: keras.Model) -> Plan | None:
     return model._shrink.plan if isinstance(model, Rewritten) else None
 

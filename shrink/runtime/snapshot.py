@@ -165,7 +165,7 @@ def auxiliary_losses_in(
 ) -> list[tuple[keras.Layer, tf.Tensor]]:
     """What layers passed to `add_loss` in `scope`, each with its layer."""
     return [
-        (next(layer for layer in layers if keras_api.added_penalty(layer, loss)), loss)
+        (next(layer for layer in layers if keras_api.added_loss(layer, loss)), loss)
         for loss in scope.losses
     ]
 

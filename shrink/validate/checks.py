@@ -12,20 +12,16 @@ import keras
 import tensorflow as tf
 
 from shrink import card, process_memory
-from shrink.errors import (
-    is_out_of_memory,
-)
-from shrink.estimator.step import (
-    as_planned,
-    profile_of,
-)
+from shrink.errors import is_out_of_memory
+from shrink.estimator.step import as_planned, profile_of
 from shrink.ir.assemble import assemble
 from shrink.ir.targets import sample_batch
 from shrink.ir.workload import Workload
 from shrink.options import Options, Say
-from shrink.quality.gate import Verdict, judge
+from shrink.quality.gate import judge
+from shrink.quality.verdict import Verdict
 from shrink.read.frontend import Job
-from shrink.reporting.contents import QualityData, ValidationData
+from shrink.reporting.contents import ValidationData
 from shrink.runtime.memory import growth
 from shrink.sizes import format_size
 from shrink.validate import trials
@@ -69,11 +65,8 @@ def _claim_block(plan: AppliedPlan, job: Job) -> None:
 class _Checks:
     def __init__(self, plan: AppliedPlan, job: Job, folder: Path, say: Say) -> None:
         self._plan, self._job, self._say = plan, job, say
-        self._workload, self._choice, self._schedule = (
-            plan.workload,
-            plan.choice,
-            plan.choice.schedule,
-        )
+        self._workload, self._choice = plan.workload, plan.choice
+        self._schedule = plan.choice.schedule
         self._notes: list[str] = []
         self._losses: dict[str, list[float]] = {}
         self._runner = TrialRunner(job, folder, plan.choice.seconds, self._notes)
@@ -96,15 +89,12 @@ class _Checks:
             self._notes.append(
                 f"The GPU peak is an estimate: {why_not}, so only the arithmetic was checked."
             )
-        quality: QualityData | None = None
-        if verdict and verdict.metric:
-            quality = {"metric": verdict.metric, "before": verdict.before, "after": verdict.after}
         losses = self._losses.get("at full size") or self._losses.get("one repeated batch")
         summary: ValidationData = {
             "device": "gpu" if cap and cap.on_card else "cpu",
             "steps": len(losses) if losses else 1,
             "measured_peak_bytes": peak,
-            "quality": quality,
+            "quality": verdict.quality if verdict else None,
             "relative_error": error,
             "output_drift": verdict.output_drift if verdict else None,
             "losses": self._losses,
@@ -127,10 +117,8 @@ class _Checks:
                 return None, "the model is spread over this process's cards"
             room -= process_memory.bytes_beside(self._workload, self._job.opened.model)
         if room < estimate:
-            return (
-                None,
-                here.why_busy() if here.is_busy else f"the card has {format_size(room)} left",
-            )
+            left = f"the card has {format_size(room)} left"
+            return None, here.why_busy() if here.is_busy else left
         pool = card.pool_for(budget, self._workload.card)
         pool = pool if options.reserve_bytes is None else max(pool, budget - options.reserve_bytes)
         return trials.Cap(min(pool, room), estimate, on_card=True), ""

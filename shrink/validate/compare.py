@@ -160,11 +160,8 @@ class _Stage:
                 allowed = _TOLERANCE * size + _FLOAT64_NOISE * largest + noise
                 rounding = _gap(found[item], truth)
                 most = share * size + _NOISE_FACTOR * noise + floor * largest
-                if (
-                    gap <= allowed
-                    and item.kind in ("gradient", "prediction")
-                    and not rounding <= most
-                ):
+                is_large = item.kind in ("gradient", "prediction") and not rounding <= most
+                if gap <= allowed and is_large:
                     gap, allowed = rounding, most
             else:  # see how far the original's own step moves with rounding
                 size, gap = _norm(plain), _gap(found[item], plain)
@@ -227,9 +224,8 @@ def _gap(found: np.ndarray, expected: np.ndarray) -> float:
         return math.inf
     if expected.dtype.kind in "OSU":
         return 0.0 if np.array_equal(found, expected) else math.inf
-    kind = np.result_type(
-        *(a.dtype if a.dtype.kind in "fc" else "f4" for a in (found, expected)), "f4"
-    )
+    floats = [array.dtype for array in (found, expected) if array.dtype.kind in "fc"]
+    kind = np.result_type(*floats, "f4")
     found, expected = (array.astype(kind, copy=False) for array in (found, expected))
     if not np.array_equal(np.isfinite(found), np.isfinite(expected)):
         return math.inf

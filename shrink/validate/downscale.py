@@ -13,7 +13,7 @@ from shrink.errors import InputError
 from shrink.estimator.profiles import profile_for
 from shrink.estimator.simulate import Simulation
 from shrink.estimator.step import batch_bytes, profile_of, resident_bytes
-from shrink.ir.targets import output_shapes
+from shrink.ir.shapes import output_shapes
 from shrink.ir.workload import Workload
 from shrink.read.shapes import with_input_shapes
 from shrink.runtime.plan import Block, Schedule
@@ -54,10 +54,8 @@ def affordable(
     resident = resident_bytes(workload) - batch_bytes(workload)
     fixed = sum(before.parts[part] for part in ("weights", "optimizer"))
     working = (before.peak_bytes - fixed) * (_CPU_SCRATCH if workload.device == "gpu" else 1)
-    slower = (
-        profile_of(workload).flops_per_second
-        / profile_for("cpu", jit_compile=False).flops_per_second
-    )
+    cpu = profile_for("cpu", jit_compile=False)
+    slower = profile_of(workload).flops_per_second / cpu.flops_per_second
     smallest = workload
     for smallest in _smaller(workload):
         share = _elements(smallest) / _elements(workload)

@@ -8,9 +8,7 @@ from typing import Literal
 
 import tensorflow as tf
 
-from shrink.errors import (
-    is_out_of_memory,
-)
+from shrink.errors import is_out_of_memory
 from shrink.ir.assemble import assemble, assemble_plainly
 from shrink.ir.targets import sample_batch
 from shrink.ir.workload import Workload

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from shrink.internals import inlining, keras_api, keras_fit, tf_graphs
+from shrink.internals.patching import overriding
 from shrink.runtime.analysis.coupling import DRAWS
 from shrink.runtime.model import runner_of
 from shrink.runtime.optimizers import optimizers_of
@@ -18,7 +19,6 @@ from shrink.runtime.snapshot import is_seed
 from shrink.validate.float64 import run_in_float64
 
 Stage = Literal["fit", "evaluate", "predict"]
-_ABSENT = object()
 _UNIFORM_DRAW, _NORMAL_DRAW = 0.9, 0.5  # the first keeps whatever a dropout may drop
 
 
@@ -71,13 +71,11 @@ class Probe:
             else:
                 results, after = self._function(*arguments), used
             record = dict(zip(self._items, (_array(result) for result in results), strict=True))
-            for number, (metric, variable) in enumerate(
-                metrics if self._stage != "predict" else ()
-            ):
-                storage = keras_api.storage_of(variable)
-                record[Item("metric", metric.name, number)] = after.get(
-                    id(storage), storage
-                ).numpy()
+            for number, (metric, variable) in enumerate(metrics):
+                if self._stage != "predict":
+                    storage = keras_api.storage_of(variable)
+                    value = after.get(id(storage), storage).numpy()
+                    record[Item("metric", metric.name, number)] = value
             for key, variable in used.items():
                 if key not in tallies and not is_seed(variable) and variable.dtype.is_numeric:
                     new, old = _view(after[key].read_value()), _view(before[key])
@@ -150,25 +148,6 @@ def _put_back(variables: list[tf.Variable]) -> Iterator[dict[int, tf.Tensor]]:
 
 
 @contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    old, assign = vars(owner).get(name, _ABSENT), setattr if isinstance(owner, type) else _set_own
-    assign(owner, name, value)
-    try:
-        yield
-    finally:
-        if old is not _ABSENT:
-            assign(owner, name, old)
-        elif isinstance(owner, type):
-            delattr(owner, name)
-        else:
-            del vars(owner)[name]
-
-
-def _set_own(owner: Any, name: str, value: Any) -> None:
-    vars(owner)[name] = value
-
-
-@contextlib.contextmanager
 def _recording_updates(model: keras.Model, record: Any, scale: tf.Tensor) -> Iterator[None]:
     """By class, since a step of the user's may reach its optimizers in any way."""
     thread = threading.get_ident()
@@ -188,10 +167,10 @@ def _recording_updates(model: keras.Model, record: Any, scale: tf.Tensor) -> Ite
         for cls in classes:
             for ours in (apply, scale_loss):
                 method = in_this_thread(ours, getattr(cls, ours.__name__))
-                stack.enter_context(_replaced(cls, ours.__name__, method))
+                stack.enter_context(overriding(cls, **{ours.__name__: method}))
         if runner := runner_of(model):
             weights = model.trainable_weights
-            stack.enter_context(_replaced(runner, "update", lambda g, _: record(g, weights)))
+            stack.enter_context(overriding(runner, update=lambda g, _: record(g, weights)))
         yield
 
 
@@ -211,7 +190,7 @@ def without_randomness(model: keras.Model) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for layer in keras_api.all_layers(model):
             if isinstance(layer, keras.layers.Dropout):  # in tiles it draws by a hash
-                stack.enter_context(_replaced(layer, "rate", 0.0))
+                stack.enter_context(overriding(layer, rate=0.0))
         stack.enter_context(tf_graphs.replacing_results(fixed))
         stack.enter_context(inlining.inlining_functions())
         yield

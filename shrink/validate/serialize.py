@@ -19,6 +19,8 @@ from shrink.runtime.model import with_plan
 from shrink.runtime.optimizers import optimizers_of
 from shrink.runtime.plan import Plan
 
+_UNBUILDABLE = (ShrinkError, ValueError, TypeError, ImportError, AttributeError, NameError)
+
 
 class NotSerializable(ShrinkError):
     """The model or its loss cannot be rebuilt in another process."""
@@ -70,14 +72,7 @@ class SerializedWorkload:
                 optimizer, scaler, arguments = keras.tree.map_structure(
                     lambda item: item.make() if isinstance(item, _Recipe) else item, settings
                 )
-        except (
-            ShrinkError,
-            ValueError,
-            TypeError,
-            ImportError,
-            AttributeError,
-            NameError,
-        ) as error:
+        except _UNBUILDABLE as error:
             raise NotSerializable(
                 f"a worker cannot rebuild the model ({first_line(error)})"
             ) from error

@@ -14,7 +14,7 @@ from shrink import card
 from shrink.errors import ShrinkError, first_line, is_out_of_memory
 from shrink.estimator.step import as_planned
 from shrink.ir.assemble import assemble, assemble_plainly, sparing_inner_optimizers
-from shrink.ir.targets import batch_specs
+from shrink.ir.shapes import batch_specs
 from shrink.ir.workload import Workload
 from shrink.process_memory import adopt_optimizer_state
 from shrink.quality.training import restored

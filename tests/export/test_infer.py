@@ -9,8 +9,9 @@ from shrink.errors import BudgetError, InputError, ValidationError
 from shrink.export import session
 from shrink.inference import memory
 from shrink.inference.attempt import Attempt, AttemptFailure
-from shrink.inference.planning import estimate_inference, fit_inference
+from shrink.inference.memory import estimate_inference
 from shrink.internals import deferred
+from tests.helpers import fit_inference
 
 pytestmark = pytest.mark.usefixtures("in_process")
 
@@ -74,7 +75,7 @@ def test_a_model_that_fits_is_left_alone(stack, file):
 class TestTinyBudgets:
     def fit(self, model, file, share, shape, batch_size=1, device="cpu", **options):
         plain = estimate_inference(model, batch_size, [shape], device).peak_bytes
-        options |= {"batch_size": batch_size, "input_shapes": [shape], "device": device}
+        options |= {"batch_size": batch_size, "input_shape": [shape], "device": device}
         budget = int(share * plain)
         plan = fit_inference(model, file.path, budget=budget, reserve=0, validate=False, **options)
         assert plan.after_peak_bytes <= budget

@@ -14,7 +14,7 @@ from keras import layers
 from shrink.errors import ExportError, InputError
 from shrink.export.tracing import text
 from shrink.inference.api import export_onnx
-from shrink.inference.planning import fit_inference
+from tests.helpers import fit_inference
 
 pytestmark = pytest.mark.usefixtures("in_process")
 

@@ -15,6 +15,7 @@ from shrink.export.graph import convert
 from shrink.export.reference import reference_for
 from shrink.export.tracing.signature import signature_of
 from shrink.inference import memory, planning
+from shrink.options import Options
 from shrink.worker import run_in_worker
 from tests import dry_gpu
 
@@ -101,9 +102,8 @@ def test_what_cuda_leaves_to_the_host_is_named(card, path):
 
 # The dry GPU computes no index, so a loop's pieces are empty there. Only a plain run has a peak.
 def plan(path, budget=1_500_000_000, **options):
-    return planning.fit_inference(
-        wide(), path, budget=budget, batch_size=64, device="gpu", allow="exact", **options
-    )
+    options = Options(batch_size=64, device="gpu", allow="exact", **options)
+    return planning.fit_inference(wide(), path, budget, options)
 
 
 def test_an_inference_budget_is_measured_and_enforced_on_the_card(card, path):

@@ -86,11 +86,11 @@ def test_auxiliary_losses_pile_up_within_a_call_and_name_their_layer():
     with keras_api.inside_a_call():
         layer(X), layer(X)
     assert len(layer.losses) == 2
-    keras_api.clear_penalties(layer)
+    keras_api.clear_losses(layer)
     assert not layer.losses
     with keras.StatelessScope(collect_losses=True) as scope:
         layer(X)
-        assert keras_api.added_penalty(layer, scope.losses[0])
+        assert keras_api.added_loss(layer, scope.losses[0])
 
 
 def test_masks_and_logits_ride_on_tensors(model):
@@ -115,7 +115,7 @@ def test_what_compile_was_given_can_be_read_and_used(model):
     assert keras_fit.compiled_loss(model)(2 * ones, zeros) == 4
     assert isinstance(keras_fit.resolved_losses(model)[0], keras.Loss)
     keras_fit.compiled_metrics(model).update_state(ones, zeros)
-    keras_fit.track_loss(model, keras_fit.penalty_term(model, tf.constant([1.0, 2.0])), 2)
+    keras_fit.track_loss(model, keras_fit.auxiliary_term(model, tf.constant([1.0, 2.0])), 2)
     assert model.get_metrics_result() == {"loss": 3, "mae": 1}
     metric = keras.metrics.MeanMetricWrapper(keras.losses.huber, delta=0.5)
     assert keras_fit.wrapped_function(metric) == (keras.losses.huber, {"delta": 0.5})

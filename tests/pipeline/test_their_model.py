@@ -190,7 +190,7 @@ class Variational(keras.Model):
     def __init__(self):
         super().__init__()
         self.encoder = keras.Sequential(pitfalls.hidden(3))
-        self.penalty, self.head = layers.Lambda(self.penalize), layers.Dense(1)
+        self.auxiliary_loss, self.head = layers.Lambda(self.penalize), layers.Dense(1)
 
     def penalize(self, z):
         self.add_loss(ops.mean(z**2))
@@ -206,7 +206,7 @@ class Variational(keras.Model):
 
 class Penalized(Variational):
     def call(self, x):
-        return self.head(self.penalty(self.encoder(x)))
+        return self.head(self.auxiliary_loss(self.encoder(x)))
 
 
 class ByLayer(keras.optimizers.SGD):

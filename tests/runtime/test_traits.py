@@ -124,7 +124,7 @@ def test_a_recurrent_layer_with_an_activation_of_its_own_is_traced_through_its_l
         (lambda: layers.Softmax(axis=0), {"independent": False}),
         (lambda: layers.Lambda(lambda x: x + tf.random.normal(tf.shape(x))), {"replayable": False}),
         (Counting, {"independent": False, "replayable": True}),
-        (Penalised, {"independent": True, "penalty": "mean"}),
+        (Penalised, {"independent": True, "auxiliary_loss": "mean"}),
     ],
 )
 def test_a_layer_shows_what_may_be_done_with_it(make, expected):

@@ -15,6 +15,7 @@ from shrink.export.graph.edit import inputs_of, layer_of, weight_of
 # How a node computes: "fast" in the narrow type, "stored" in float32 on weights widened at loading.
 Form = Literal["fast", "stored", "float32"]
 Range = tuple[float, float]
+LayerRanges = Mapping[str, Range] | None  # that quantization-aware training learned
 RANGE = "range"  # the key in `meta`
 
 # For each operator: the inputs that are weights, and the axis of their output channels.

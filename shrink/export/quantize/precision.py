@@ -18,9 +18,10 @@ from shrink.export.graph.files import weight_bytes
 from shrink.export.quantize import nodes
 from shrink.export.quantize.float16 import Float16Rewriter
 from shrink.export.quantize.int8 import Int8Rewriter
-from shrink.export.quantize.nodes import RANGE, Form, Range
+from shrink.export.quantize.judge import Judge
+from shrink.export.quantize.nodes import RANGE, Form, LayerRanges, Range
 from shrink.internals import keras_api
-from shrink.quality.judge import Judge, Verdict, drift
+from shrink.quality.verdict import Verdict, drift
 from shrink.runtime.analysis.graph import Graph
 
 _CALIBRATION_BATCHES = 32
@@ -52,18 +53,12 @@ class Narrower:
     goal, and returns the most sensitive nodes to float32 until `judge` passes the result.
     """
 
-    def __init__(
-        self,
-        built: Converted,
-        precision: str,
-        judge: Judge,
-        by_layer: Mapping[str, Range] | None = None,
-    ) -> None:
+    def __init__(self, built: Converted, precision: str, judge: Judge, ranges: LayerRanges) -> None:
         self.built, self.precision, self.judge = built, precision, judge
         model, self.notes = built.model.clone(), list[str]()
         if precision == "int8":
             nodes.remove_fake_quantization(model)
-            folded = _with_folded(built.source.signature.model, by_layer or {})
+            folded = _with_folded(built.source.signature.model, ranges or {})
             nodes.apply_layer_ranges(model, folded)
         self.learned = sum(RANGE in value.meta for value in nodes.activations(model))
         if self.learned:

@@ -16,6 +16,7 @@ from keras import layers
 
 from shrink.export.custom_op import operator
 from shrink.export.tracing import lookup, recurrent, text
+from shrink.runtime.analysis.layer_kinds import stock_classes
 
 _RESIZING = {
     "nearest": {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"},
@@ -191,19 +192,11 @@ def _prelu(layer: Any, inputs: Any) -> Any:
 
 
 _CALLS: dict[type, Callable[..., Any]] = {
-    layers.Conv1D: _convolution,
-    layers.Conv2D: _convolution,
-    layers.Conv3D: _convolution,
-    layers.DepthwiseConv1D: _depthwise,
-    layers.DepthwiseConv2D: _depthwise,
-    layers.SeparableConv1D: _separable,
-    layers.SeparableConv2D: _separable,
-    layers.Conv1DTranspose: _transposed,
-    layers.Conv2DTranspose: _transposed,
-    layers.Conv3DTranspose: _transposed,
-    layers.UpSampling1D: _upsampling,
-    layers.UpSampling2D: _upsampling,
-    layers.UpSampling3D: _upsampling,
+    **dict.fromkeys((layers.Conv1D, layers.Conv2D, layers.Conv3D), _convolution),
+    **dict.fromkeys((layers.DepthwiseConv1D, layers.DepthwiseConv2D), _depthwise),
+    **dict.fromkeys((layers.SeparableConv1D, layers.SeparableConv2D), _separable),
+    **dict.fromkeys(stock_classes("transposed"), _transposed),
+    **dict.fromkeys(stock_classes("upsampling"), _upsampling),
     layers.LayerNormalization: _layer_norm,
     layers.PReLU: _prelu,
 }

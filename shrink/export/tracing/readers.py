@@ -15,8 +15,8 @@ from keras import layers
 from shrink.errors import ExportError, InputError, first_line
 from shrink.export.tracing import lookup, text
 from shrink.export.tracing.signature import Port, Signature, unique
-from shrink.export.tracing.trace import overriding
 from shrink.internals import keras_api
+from shrink.internals.patching import overriding
 
 # The operations that move strings about, and leave each as it is.
 _REARRANGING = frozenset({
@@ -184,7 +184,7 @@ def _replaying(results: list[Any]) -> Callable[..., Any]:
 def _calling(calls: dict[keras.Layer, Any]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for layer, call in calls.items():
-            stack.enter_context(overriding(layer, {"call": functools.wraps(layer.call)(call)}))
+            stack.enter_context(overriding(layer, call=functools.wraps(layer.call)(call)))
         yield
 
 

@@ -49,12 +49,9 @@ def with_ports(
     inputs, outputs = list(signature.inputs), list(signature.output_names)
     for plan in plans.values():
         inputs += [Port(name, "int32", ()) for name in (plan.ports.index, plan.ports.height)]
-        inputs += [
-            Port(
-                whole, graph.tensors[value_id].dtype, _whole_shape(graph, plan, value_id, is_freed)
-            )
-            for value_id, whole in zip(plan.results, plan.ports.wholes, strict=True)
-        ]
+        for value_id, whole in zip(plan.results, plan.ports.wholes, strict=True):
+            shape = _whole_shape(graph, plan, value_id, is_freed)
+            inputs.append(Port(whole, graph.tensors[value_id].dtype, shape))
         outputs += [plan.ports.count, *plan.ports.parts]
 
     def call(tensors: Sequence[Any]) -> list[Any]:
@@ -75,11 +72,7 @@ def with_ports(
 
 def _plan(graph: Graph, stretch: Stretch) -> _TracedStretch:
     nodes = graph.nodes[stretch.first : stretch.end]
-    later = {
-        *graph.outputs,
-        *(value_id for node in graph.nodes[stretch.end :] for value_id in node.inputs),
-    }
-    results = [node.outputs[0] for node in nodes if node.outputs[0] in later]
+    results = graph.boundary(stretch.first, stretch.end)[1]
     stem = f"strips{stretch.first}/"
     ports = LoopPorts(
         index=stem + "index",
@@ -88,9 +81,8 @@ def _plan(graph: Graph, stretch: Stretch) -> _TracedStretch:
         parts=tuple(f"{stem}part{value_id}" for value_id in results),
         wholes=tuple(f"{stem}whole{value_id}" for value_id in results),
     )
-    return _TracedStretch(
-        stretch, ports, list(filter(None, (locality(n, graph) for n in nodes))), results
-    )
+    locals_ = [local for node in nodes if (local := locality(node, graph))]
+    return _TracedStretch(stretch, ports, locals_, results)
 
 
 def _is_pooled(graph: Graph, plan: _TracedStretch, value_id: int) -> bool:
@@ -114,12 +106,8 @@ def _one_strip(
     """Return the number of strips and this one's parts, and put the whole results in `values`."""
     nodes = graph.nodes[plan.stretch.first : plan.stretch.end]
     links = links_along(0, nodes, plan.locals, graph)
-    sources = {value_id for link in links for value_id in link.inputs} - {
-        link.output for link in links
-    }
-    extents = windows.measure(
-        links, {value_id: windows.size_of(values[value_id], 1) for value_id in sources}
-    )
+    sources = windows.sources_of(links)
+    extents = windows.measure(links, {each: windows.size_of(values[each], 1) for each in sources})
     assert extents is not None
     index, division = named[plan.ports.index], _divide(extents, named[plan.ports.height])
     strip = dict(values)
@@ -133,18 +121,19 @@ def _one_strip(
             node.run(strip, training=False)
     parts = []
     for value_id, name in zip(plan.results, plan.ports.wholes, strict=True):
-        start = division.start(index, extents[value_id])
-        first, last = division.owned(index, extents[value_id])
+        extent = extents[value_id]
+        start, (first, last) = division.start(index, extent), division.owned(index, extent)
         part, values[value_id] = strip[value_id][:, first - start : last - start], named[name]
         if _is_pooled(graph, plan, value_id):
             axes = list(spatial_axes(part.shape))
             if plan.locals[-1].role == "global-max":
                 part, whole = tf.reduce_max(part, axes), tf.reduce_max(named[name], 1)
             else:
-                share = tf.cast(last - first, part.dtype) / tf.cast(
-                    extents[value_id].size, part.dtype
+                owned, total = (tf.cast(n, part.dtype) for n in (last - first, extent.size))
+                part, whole = (
+                    tf.reduce_mean(part, axes) * (owned / total),
+                    tf.reduce_sum(named[name], 1),
                 )
-                part, whole = tf.reduce_mean(part, axes) * share, tf.reduce_sum(named[name], 1)
             part = tf.expand_dims(part, 1)
             values[value_id] = tf.reshape(whole, [-1, *graph.tensors[value_id].shape[1:]])
         parts.append(part)

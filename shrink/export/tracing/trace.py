@@ -7,7 +7,7 @@ copies a graph dozens of times, so large weights are inputs here and join the ON
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from shrink.export.graph.convert import LAYER_SCOPE, Traced
 from shrink.export.tracing import native
 from shrink.export.tracing.signature import Signature
 from shrink.internals import keras_api
+from shrink.internals.patching import overriding
 
 _CONSTANT_ELEMENTS = 256  # up to here a weight may be a shape or an index, which tf2onnx reads
 _MAPPED_ELEMENTS = 2**18  # from here a weight reaches the worker in a file of its own
@@ -83,20 +84,6 @@ def _write(weight: Any, folder: Path) -> ir.TensorProtocol:
 
 
 @contextlib.contextmanager
-def overriding(layer: keras.Layer, attributes: Mapping[str, Any]) -> Iterator[None]:
-    """Give `layer` other attributes for a while, unseen by Keras's tracking."""
-    state = vars(layer)
-    before = {name: state[name] for name in attributes if name in state}
-    state.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del state[name]
-        state.update(before)
-
-
-@contextlib.contextmanager
 def _prepared_for_tracing(
     model: keras.Model, names: list[str], calling: list[str]
 ) -> Iterator[None]:
@@ -119,5 +106,5 @@ def _prepared_for_tracing(
             if layer is not model:
                 attributes = native.replacements(layer)
                 attributes["call"] = marked(layer.name, attributes.get("call", layer.call))
-                stack.enter_context(overriding(layer, attributes))
+                stack.enter_context(overriding(layer, **attributes))
         yield

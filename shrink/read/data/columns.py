@@ -26,7 +26,7 @@ def as_given(name: str, array: Any, dtype: str | None = None) -> Column:
         )
     own = "string" if is_text else "float32" if array.dtype == np.float64 else array.dtype.name
     column = Column(name, array, tuple(array.shape[1:]), dtype or own)
-    for rows in column.pieces():
+    for rows in column.chunks():
         check_finite(name, rows)
     return column
 

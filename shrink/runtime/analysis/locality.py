@@ -31,6 +31,10 @@ def is_spatial(tensor: Any) -> bool:
     return len(tensor.shape) > 2 and any(size != 1 for size in tensor.shape[1:-1])
 
 
+def spatial_among(value_ids: Sequence[int], graph: Graph) -> tuple[int, ...]:
+    return tuple(value_id for value_id in value_ids if is_spatial(graph.tensors[value_id]))
+
+
 def locality(node: Node, graph: Graph) -> Local | None:
     """How `node` may run in tiles, or None if it may not."""
     inputs = list(filter(is_spatial, graph.tensors_of(node.inputs)))
@@ -56,11 +60,7 @@ def links_along(
 ) -> list[Link]:
     """The nodes on one spatial axis, counted from 0. A global pooling's output is its input."""
     return [
-        Link(
-            tuple(value_id for value_id in node.inputs if is_spatial(graph.tensors[value_id])),
-            node.outputs[0],
-            local.reaches[axis],
-        )
+        Link(spatial_among(node.inputs, graph), node.outputs[0], local.reaches[axis])
         for node, local in zip(nodes, locals_, strict=True)
     ]
 
@@ -120,7 +120,7 @@ def _is_pointwise(node: Node, graph: Graph, source: Any) -> bool:
         for axis in range(1, len(source.shape) - 1)
     )
     return all(
-        traits.independent and not (traits.random or traits.penalty or traits.gathers)
+        traits.independent and not (traits.random or traits.auxiliary_loss or traits.gathers)
         for traits in found
     )
 

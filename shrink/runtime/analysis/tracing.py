@@ -94,7 +94,7 @@ class Trace:
     def losses_come_from(self, layers: Sequence[keras.Layer]) -> bool:
         """Whether each auxiliary loss was added by one of `layers`."""
         losses = self.auxiliary_losses
-        return all(any(keras_api.added_penalty(each, loss) for each in layers) for loss in losses)
+        return all(any(keras_api.added_loss(each, loss) for each in layers) for loss in losses)
 
     def constants(self) -> list[bytes]:
         values = (node.attr["value"] for node in self._nodes if node.op == "Const")

@@ -42,7 +42,7 @@ class Traits(Effects):
     normalizes: bool = False
     # Independent, but for sums that it adds to, as a metric does. Each row must then run once.
     tallies: bool = False
-    penalty: str | None = None  # whether its auxiliary loss is a "sum" or a "mean"
+    auxiliary_loss: str | None = None  # whether its auxiliary loss is a "sum" or a "mean"
     masked: bool = False  # a BatchNormalization that leaves masked positions out
 
     @property
@@ -206,7 +206,7 @@ def _proved(
         and bool(state)
         and _only_moving_statistics(node, state)
         and traits_of(node, graph, False, axis).independent,
-        "penalty": "sum" if reductions == {"sum"} else "mean" if reductions else None,
+        "auxiliary_loss": "sum" if reductions == {"sum"} else "mean" if reductions else None,
     }
 
 

@@ -58,8 +58,8 @@ def chunk_kind(node: Node) -> str | None:
 
 
 def may_chunk(node: Node, traits: Traits) -> bool:
-    is_pure = traits.independent and traits.replayable and not (traits.penalty or traits.gathers)
-    return is_pure and chunk_kind(node) is not None
+    is_pure = traits.replayable and not (traits.auxiliary_loss or traits.gathers)
+    return traits.independent and is_pure and chunk_kind(node) is not None
 
 
 def _is_recurrent(layer: Any) -> bool:
@@ -84,10 +84,7 @@ def run_chunked(
 
 
 def _along_time(
-    function: Callable[[Piece, list[Any]], Any],
-    how: _Chunked,
-    inputs: list[Any],
-    cut: list[bool],
+    function: Callable[[Piece, list[Any]], Any], how: _Chunked, inputs: list[Any], cut: list[bool]
 ) -> Any:
     placement = {1: Extent(size_of(inputs[0], 1))}
     return Piecewise(

@@ -8,7 +8,7 @@ import keras
 
 from shrink.internals import keras_api
 from shrink.runtime.analysis.graph import Graph, Node
-from shrink.runtime.analysis.locality import Local, is_spatial, links_along, locality
+from shrink.runtime.analysis.locality import Local, links_along, locality, spatial_among
 from shrink.runtime.analysis.traits import Effects, Traits, effects_of, traits_of
 from shrink.runtime.outgrown import warn_outgrown
 from shrink.runtime.plan import Block, Plan
@@ -90,9 +90,7 @@ class Executor:
     ) -> None:
         starts = {block.start: block for block in blocks}
         needed = set(self.graph.boundary(0, stop)[1])
-        last_use = {
-            value_id: i for i, n in enumerate(self.graph.nodes[:stop]) for value_id in n.inputs
-        }
+        last_use = {read: i for i, n in enumerate(self.graph.nodes[:stop]) for read in n.inputs}
         while position < stop:
             node, block = self.graph.nodes[position], starts.get(position)
             if block:
@@ -182,9 +180,8 @@ class Executor:
             stop = self.longest_stretch(start, len(tile))
             stop = min([stop, *(b.start for b in blocks if b.kind == "chunk" and b.start >= start)])
             stretch = self.graph.nodes[start:stop]
-            if any(_has_reach(self.local(node)) for node in stretch) and self.is_tileable(
-                start, stop
-            ):
+            has_reach = any(_has_reach(self.local(node)) for node in stretch)
+            if has_reach and self.is_tileable(start, stop):
                 blocks.append(Block("split", start, stop, rows=1, tile=tile))
             start = max(stop, start + 1)
         return tuple(blocks)
@@ -207,7 +204,7 @@ class Executor:
         nodes = self.graph.nodes[start:stop]
         locals_ = [local for node in nodes if (local := self.local(node))]
         live_in = self.graph.boundary(start, stop)[0]
-        sizes = {value_id: 1 for value_id in live_in if is_spatial(self.graph.tensors[value_id])}
+        sizes = dict.fromkeys(spatial_among(live_in, self.graph), 1)
         return all(
             measure(links_along(axis, nodes, locals_, self.graph), sizes) is not None
             for axis in range(len(locals_[0].reaches))

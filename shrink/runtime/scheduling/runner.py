@@ -80,19 +80,15 @@ class Runner:
     def call(self, inputs: Any, training: bool | None, mask: Any) -> Any:
         """The outputs, or None where Keras's own call serves."""
         executor = self.follow_edits()
-        schedule = self._plan.schedule
-        if not (
-            executor and (schedule.blocks or schedule.conv_gradients or has_free_size(self._model))
-        ):
+        is_scheduled = self._plan.schedule.blocks or self._plan.schedule.conv_gradients
+        if not (executor and (is_scheduled or has_free_size(self._model))):
             return None
         flat = executor.graph.flatten_inputs(inputs)
         for tensor, given in zip(flat, keras.tree.flatten(mask), strict=False):
             if given is not None:
                 keras_api.set_mask(tensor, given)
         values = executor.run(self._on_the_card(flat), training)
-        return executor.graph.pack_outputs(
-            [values[value_id] for value_id in executor.graph.outputs]
-        )
+        return executor.graph.pack_outputs([values[output] for output in executor.graph.outputs])
 
     def step(self, data: Any, *, training: bool) -> bool:
         """Train or evaluate on a batch, and track its metrics. False where Keras's step serves."""

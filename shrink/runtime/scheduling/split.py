@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from shrink.internals import keras_api
 from shrink.runtime.analysis.graph import Graph, Node
-from shrink.runtime.analysis.locality import Local, is_spatial, links_along
+from shrink.runtime.analysis.locality import Local, links_along, spatial_among
 from shrink.runtime.analysis.stock import is_plain
 from shrink.runtime.analysis.traits import Traits, takes_batch_statistics
 from shrink.runtime.plan import Block
@@ -32,7 +32,7 @@ def may_split(node: Node, traits: Traits, training: bool | None) -> bool:
         and not traits.masked
     )
     sparse_gradient = traits.gathers and any(variable.trainable for variable in traits.variables)
-    return exact and traits.replayable and not (traits.penalty or sparse_gradient)
+    return exact and traits.replayable and not (traits.auxiliary_loss or sparse_gradient)
 
 
 def is_bare_convolution(node: Node) -> bool:
@@ -64,6 +64,7 @@ class Split:
         self._locals = locals_
         self._roles = {node: local.role for node, local in zip(self._nodes, locals_, strict=False)}
         self._live_in, self._live_out = graph.boundary(block.start, block.stop)
+        self._value_ids = [*self._live_in, *(made for node in self._nodes for made in node.outputs)]
         self._pooled = {
             node.outputs[0]: node for node, role in self._roles.items() if role.startswith("global")
         }
@@ -72,15 +73,11 @@ class Split:
         extents = self._extents(values)
         sizes = {0: self._block.rows, **dict(enumerate(self._block.tile, start=1))}
         divisions = {axis: divide(extents[axis].values(), sizes[axis] or 1) for axis in extents}
-        value_ids = {
-            *self._live_in,
-            *(value_id for node in self._nodes for value_id in node.outputs),
-        }
         self._placements: dict[int, Placement] = {
             value_id: {
                 axis: along[value_id] for axis, along in extents.items() if value_id in along
             }
-            for value_id in value_ids
+            for value_id in self._value_ids
         }
         for value_id in self._pooled:
             self._placements[value_id] = {0: extents[0][value_id]} if 0 in extents else {}
@@ -119,18 +116,13 @@ class Split:
         extents = {}
         if self._block.rows:
             rows = Extent(size_of(values[self._live_in[0]], 0))
-            made = (value_id for node in self._nodes for value_id in node.outputs)
-            extents[0] = dict.fromkeys((*self._live_in, *made), rows)
-        spatial = [
-            value_id for value_id in self._live_in if is_spatial(self._graph.tensors[value_id])
-        ]
+            extents[0] = dict.fromkeys(self._value_ids, rows)
+        spatial = spatial_among(self._live_in, self._graph)
         for axis, most in enumerate(self._block.tile, start=1):
             if most:
                 links = links_along(axis - 1, self._nodes, self._locals, self._graph)
-                found = measure(
-                    links, {value_id: size_of(values[value_id], axis) for value_id in spatial}
-                )
-                extents[axis] = found or {}
+                sizes = {value_id: size_of(values[value_id], axis) for value_id in spatial}
+                extents[axis] = measure(links, sizes) or {}
         return extents
 
     def _body(

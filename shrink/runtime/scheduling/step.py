@@ -259,14 +259,16 @@ class Step:
         self, inputs: Sequence[Any], share: Any, state: Tensors, stop: int | None = None
     ) -> tuple[Mapping[int, Any], tf.Tensor, Tensors]:
         """The graph's tensors, these rows' part of the auxiliary losses, and the new state."""
-        keras_api.clear_penalties(self._model)
+        keras_api.clear_losses(self._model)
         replaced = self._factored.replacements(lambda tensor: self._active_tape.watch(tensor))
         with self._snapshot.scope(state) as scope:
             values = self._executor.run(inputs, self._training, stop, replaced)
         total = self._zero
         for layer, auxiliary in auxiliary_losses_in(scope, list(self._owners)):
-            summed = self._executor.traits(self._owners[layer], self._training).penalty == "sum"
-            total += keras_fit.penalty_term(self._model, auxiliary) * (1.0 if summed else share)
+            summed = (
+                self._executor.traits(self._owners[layer], self._training).auxiliary_loss == "sum"
+            )
+            total += keras_fit.auxiliary_term(self._model, auxiliary) * (1.0 if summed else share)
         return values, total, {key: scope.state_mapping[key] for key in state}
 
     def _outputs(self, values: Mapping[int, Any]) -> list[Any]:
@@ -299,7 +301,7 @@ class Step:
         with self._tape() as tape, self._snapshot.scope(state):
             for weight in regularized:
                 penalty = weight.regularizer(keras_api.current_value(weight))
-                penalties.append(keras_fit.penalty_term(self._model, penalty))
+                penalties.append(keras_fit.auxiliary_term(self._model, penalty))
                 if not self._factored.hold_back(gradients.get(id(weight)), penalties[-1]):
                     seeds.append((penalties[-1], self._scale))
         gradients = _merged(gradients, gradients_of(tape, seeds, self._weights))

@@ -99,6 +99,11 @@ def size_of(tensor: tf.Tensor, axis: int) -> Size:
     return tf.shape(tensor)[axis] if known is None else known
 
 
+def sources_of(links: Sequence[Link]) -> set[int]:
+    """The values that the links read, and that none of them makes."""
+    return {read for link in links for read in link.inputs} - {link.output for link in links}
+
+
 def measure(links: Sequence[Link], sizes: Mapping[int, Size]) -> dict[int, Extent] | None:
     """Every tensor's extent, from the `sizes` of the inputs. None if the scales conflict."""
     units = _units(links)

@@ -1,47 +1,22 @@
 """Measures the lossy variants of an exported file for the quality gate."""
 
 import math
-import numbers
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from shrink.errors import InputError
+from shrink.export.session import Feed
+from shrink.export.source import Source
 from shrink.internals import keras_fit
 from shrink.ir.data import Data
 from shrink.quality.scoring import Score, Scorer
-from shrink.quality.verdict import Verdict, decide, drift
-
-__all__ = ["Judge", "Verdict", "check_quality_loss", "drift"]
+from shrink.quality.verdict import Verdict, decide
 
 _MOST_ROWS = 4096
 _MOST_ELEMENTS = 2**25  # of all the rows' inputs and outputs
 _BATCH_ELEMENTS = 2**18
-
-_Feed = Mapping[str, np.ndarray]
-
-
-class _Signature(Protocol):
-    @property
-    def model(self) -> keras.Model: ...
-
-
-class Exported(Protocol):
-    """A model that is being exported. `original` is the user's, with its loss and metrics."""
-
-    @property
-    def original(self) -> keras.Model: ...
-    @property
-    def signature(self) -> _Signature: ...
-    @property
-    def data(self) -> Data | None: ...
-    @property
-    def fixed_batch(self) -> int | None: ...
-    def batch_shapes(self, rows: int) -> Mapping[str, tuple[int, ...]]: ...
-    def rows(self, indices: np.ndarray) -> list[np.ndarray]: ...
 
 
 class Judge:
@@ -52,14 +27,14 @@ class Judge:
 
     def __init__(
         self,
-        source: Exported,
-        fallback: _Feed,
+        source: Source,
+        fallback: Feed,
         max_quality_loss: float,
-        baseline: Callable[[Sequence[_Feed]], list[np.ndarray]],
+        baseline: Callable[[Sequence[Feed]], list[np.ndarray]],
     ) -> None:
         self.source, self.allowed = source, max_quality_loss
         batches, names = _batches(source), source.batch_shapes(1)
-        feeds: list[_Feed] = [dict(zip(names, source.rows(rows), strict=True)) for rows in batches]
+        feeds: list[Feed] = [dict(zip(names, source.rows(rows), strict=True)) for rows in batches]
         self.feeds = feeds or [fallback]
         self.expected = baseline(self.feeds)
         self._inputs = f"{sum(map(len, batches)):,} rows" if batches else "random inputs"
@@ -78,7 +53,7 @@ class Judge:
         )
 
 
-def _batches(source: Exported) -> list[np.ndarray]:
+def _batches(source: Source) -> list[np.ndarray]:
     """The indices of as many rows as are cheap to run. Each batch draws on all the data."""
     if source.data is None:
         return []
@@ -91,9 +66,7 @@ def _batches(source: Exported) -> list[np.ndarray]:
     return [np.sort(rows[start : start + size]) for start in range(0, len(rows), size)]
 
 
-def _scoring(
-    source: Exported, data: Data, expected: list[np.ndarray]
-) -> tuple[Scorer, Score] | None:
+def _scoring(source: Source, data: Data, expected: list[np.ndarray]) -> tuple[Scorer, Score] | None:
     model = source.original
     arguments = keras_fit.compile_arguments(model)
     if arguments.get("loss") is None:
@@ -116,8 +89,3 @@ def _assumed_measures(targets: list[np.ndarray], outputs: list[np.ndarray]) -> d
         return {"loss": losses}
     classes = sparse[0] or np.isin(targets[0], (0, 1)).all()
     return {"loss": losses[0], "metrics": ["accuracy"] if classes else None}
-
-
-def check_quality_loss(value: object) -> None:
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
-        raise InputError(f"max_quality_loss is a fraction such as 0.01, but is {value!r}.")
