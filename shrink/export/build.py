@@ -24,7 +24,7 @@ from shrink.worker import NO_GPU, WorkerError, run_in_worker
 
 
 @dataclass(frozen=True)
-class Stage:
+class Workspace:
     """Where an export works until its file has passed every check."""
 
     folder: Path  # for intermediate files; beside the target, since /tmp is often in memory
@@ -33,11 +33,11 @@ class Stage:
 
 
 @contextlib.contextmanager
-def staging(path: str | os.PathLike[str]) -> Iterator[Stage]:
+def staging(path: str | os.PathLike[str]) -> Iterator[Workspace]:
     """A private folder, whose `file` takes the place of `path` if all goes well."""
     target = Path(path).expanduser()
     with staged_file(target, force=True) as (file, folder):
-        yield Stage(folder, file, target)
+        yield Workspace(folder, file, target)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import keras
 from shrink import card
 from shrink.errors import ExportError, InputError
 from shrink.export import session
-from shrink.export.build import Converted, Stage, build, staging
+from shrink.export.build import Converted, Workspace, build, staging
 from shrink.export.graph import files
 from shrink.export.quantize.judge import Judge
 from shrink.export.quantize.nodes import LayerRanges
@@ -65,7 +65,7 @@ def judge_of(built: Converted, max_quality_loss: float) -> Judge:
 
 def write_checked(
     built: Converted,
-    stage: Stage,
+    stage: Workspace,
     result: Narrowed,
     precision: str,
     rows: int,
@@ -96,7 +96,7 @@ def write_checked(
 def measured(
     report: ExportReport,
     built: Converted,
-    stage: Stage,
+    stage: Workspace,
     options: session.SessionOptions,
     provider: str,
 ) -> ExportReport:

@@ -9,7 +9,7 @@ import psutil
 
 from shrink.errors import ExportError
 from shrink.export import session
-from shrink.export.build import Converted, Stage, build
+from shrink.export.build import Converted, Workspace, build
 from shrink.export.graph import files, loops
 from shrink.export.quantize.judge import Judge
 from shrink.export.quantize.nodes import LayerRanges
@@ -35,6 +35,7 @@ _KINDS = {"table": "Gather", "matrix": "MatMul", "convolution": "Conv"}
 @dataclass(frozen=True)
 class AttemptFailure:
     reason: str
+    unplanned_bytes: int = 0  # of weights, such as the scales of thin int8 factors
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Attempt:
     """What stays the same while the planner tries one target after another."""
 
     source: Source
-    stage: Stage
+    stage: Workspace
     budget: int
     card_bytes: int | None  # the budget less the CUDA context, on a GPU
     options: Options
@@ -58,7 +59,7 @@ class Attempt:
 
     def run(self, target: Target, room: float) -> AttemptResult | AttemptFailure:
         """Write the stage's file. A peak above the budget is planned again, more tightly."""
-        source, spans, reason = self.source, None, ""
+        source, spans, reason, unplanned = self.source, None, "", 0
         if target.low_rank:
             names = source.signature.output_names
             factored = replace(signature_of(target.workload.model), output_names=names)
@@ -108,7 +109,7 @@ class Attempt:
                 left = max(target.resident_bytes + share * schedule.peak_bytes, target.least_peak())
                 if left >= target.peak(schedule):
                     break
-        return AttemptFailure(reason)
+        return AttemptFailure(reason, unplanned)
 
     def _narrowed(self, built: Converted, target: Target) -> Narrowed | AttemptFailure:
         plain = Narrowed(built.model)

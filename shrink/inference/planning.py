@@ -70,15 +70,20 @@ def fit_inference(
         space = InferenceSpace(workload, skipped, options.max_slowdown)
         card_bytes = budget - min(held_back, _GPU_CONTEXT_BYTES) if device == "gpu" else None
         attempt = Attempt(source, stage, budget, card_bytes, options, ranges)
-        while target := space.choose(room):
+        limit, reasons = room, dict[str, str]()
+        while target := space.choose(limit):
             outcome = attempt.run(target, room)
             if not isinstance(outcome, AttemptFailure):
                 break
-            space.failures[target.name] = outcome.reason
+            reasons[target.name] = outcome.reason
+            if target.low_rank and room - outcome.unplanned_bytes < limit:
+                limit = room - outcome.unplanned_bytes  # a lower rank may leave room for them
+            else:
+                space.failures[target.name] = outcome.reason
         else:
-            if space.failures:
-                reasons = " ".join(f"With {name}: {why}" for name, why in space.failures.items())
-                raise ValidationError(f"No plan that fits passed its check. {reasons}")
+            if reasons:
+                listed = " ".join(f"With {name}: {why}" for name, why in reasons.items())
+                raise ValidationError(f"No plan that fits passed its check. {listed}")
             raise _nothing_fits(space, budget, options)
     applied = tuple(_stages(space, target, outcome))
     unused = dict.fromkeys(PASSES, "the model fits without it") | space.skipped | space.failures

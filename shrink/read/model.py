@@ -23,6 +23,7 @@ from shrink.read import builders, keras3, weight_files
 from shrink.read.convert import Conversion, Stored
 from shrink.read.files import containers, formats, limits, user_code, vocabularies
 from shrink.read.files.opened import Opened, Reading, gist
+from shrink.read.legacy import config as legacy_config
 from shrink.read.legacy import saved_model
 from shrink.read.legacy.config import Origin
 from shrink.read.legacy.graph import Part
@@ -152,7 +153,7 @@ def _read(kind: formats.Format, path: Path) -> Stored:
         found = saved_model.read_metadata(path)
         config = {**found, **(found.get("model_config") or {})}
         entry = {"class_name": config["class_name"], "config": config.get("config") or {}}
-        spec = found.get("save_spec")
+        spec = legacy_config.plain(found.get("save_spec"))
         traced = spec["serialized"][0] if isinstance(spec, dict) and "serialized" in spec else None
         entry["build_config"] = {"input_shape": found.get("build_input_shape") or traced}
         origin = Origin.of(f"{found.get('keras_version', 2)}-tf")

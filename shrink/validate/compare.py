@@ -17,7 +17,7 @@ from shrink.errors import first_line, is_out_of_memory
 from shrink.internals import keras_api, keras_fit
 from shrink.runtime.model import overrides
 from shrink.runtime.optimizers import optimizers_of
-from shrink.validate.probe import Item, Probe, Record, Stage
+from shrink.validate.probe import Item, Method, Probe, Record
 
 _TOLERANCE = 1e-4
 _FLOAT64_NOISE = 1e-10  # of the largest item of a kind. It covers gradients that are truly zero.
@@ -48,7 +48,7 @@ class _NotComparable(Exception):
 def compare(original: keras.Model, result: keras.Model, batch: Any, *, room: float) -> Comparison:
     """`room` is the bytes that a step in float64 may take. Out-of-memory errors pass through."""
     found = Comparison()
-    stages: list[Stage] = ["fit"]
+    stages: list[Method] = ["fit"]
     if not overrides(original, "train_step") or overrides(original, "test_step"):
         stages.append("evaluate")
     if overrides(original, "call") or overrides(original, "predict_step"):
@@ -57,7 +57,7 @@ def compare(original: keras.Model, result: keras.Model, batch: Any, *, room: flo
         batch = tf.nest.map_structure(lambda a: a if a is None else tf.convert_to_tensor(a), batch)
         for stage in stages:
             try:
-                error = _Stage(original, result, stage, batch, room).error()
+                error = _MethodCheck(original, result, stage, batch, room).error()
                 found.error = max(found.error or 0.0, error)
             except _Differs as differs:
                 return Comparison(difference=f"in `{stage}`, {differs}")
@@ -91,9 +91,9 @@ def differing_setting(original: keras.Model, result: keras.Model) -> str | None:
     return None
 
 
-class _Stage:
+class _MethodCheck:
     def __init__(
-        self, original: keras.Model, result: keras.Model, stage: Stage, batch: Any, room: float
+        self, original: keras.Model, result: keras.Model, stage: Method, batch: Any, room: float
     ) -> None:
         self._original, self._stage, self._batch, self._room = original, stage, batch, room
         layers = keras_api.all_layers(original)

@@ -18,7 +18,7 @@ from shrink.runtime.scheduling.lean_update import multiplied_out
 from shrink.runtime.snapshot import is_seed
 from shrink.validate.float64 import run_in_float64
 
-Stage = Literal["fit", "evaluate", "predict"]
+Method = Literal["fit", "evaluate", "predict"]
 _UNIFORM_DRAW, _NORMAL_DRAW = 0.9, 0.5  # the first keeps whatever a dropout may drop
 
 
@@ -49,7 +49,7 @@ class Probe:
     An optimizer could hide a wrong scale, as Adam does, or skip the step, as loss scaling does.
     """
 
-    def __init__(self, model: keras.Model, stage: Stage, batch: Any) -> None:
+    def __init__(self, model: keras.Model, stage: Method, batch: Any) -> None:
         self._model, self._stage = model, stage
         self._items: list[Item] = []
         step = tf.function(self._step, autograph=False)

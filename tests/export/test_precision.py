@@ -16,9 +16,8 @@ ROWS = RNG.normal(size=(200, 64)).astype("float32")
 def integers_are(monkeypatch, speed):
     """Stands in for the clock, so that no test depends on it."""
 
-    def race(self, networks, shapes):
-        graphs = (network.graph.node for network in networks)
-        counts = (sum("Quantize" in node.op_type for node in nodes) for nodes in graphs)
+    def race(self, models, shapes):
+        counts = (sum("Quantize" in node.op_type for node in model.graph) for model in models)
         return [0.5**count if speed == "faster" else 1.5**count for count in counts]
 
     monkeypatch.setattr(Narrower, "_race", race)

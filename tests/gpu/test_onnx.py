@@ -92,12 +92,13 @@ def test_int8_for_a_card_leaves_nothing_to_the_host(card, path):
 
 def test_what_cuda_leaves_to_the_host_is_named(card, path):
     card()
-    text = layers.TextVectorization(vocabulary=["a", "film"], output_sequence_length=4)
-    model = stack((1,), text, layers.Embedding(4, 8), dtype="string")
+    # No shape here depends on a value, which the dry GPU would not compute.
+    words = layers.StringLookup(vocabulary=["a", "film"])
+    model = stack((4,), words, layers.Embedding(4, 8), dtype="string")
     report = shrink.export_onnx(model, path, device="gpu")
     assert report.provider == session.CUDA
     assert "still run on the CPU" in report.notes[-1]
-    assert "Tokenizer" in report.notes[-1]
+    assert "LabelEncoder" in report.notes[-1]
 
 
 # The dry GPU computes no index, so a loop's pieces are empty there. Only a plain run has a peak.

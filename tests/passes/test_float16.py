@@ -10,8 +10,9 @@ from shrink.ir.strip import strip
 from shrink.options import Options
 from shrink.passes import float16
 from shrink.passes.float16 import Float16
-from shrink.pipeline.bench import Bench
-from shrink.planner.ladder import Planner
+from shrink.pipeline.cost_model import CostModel
+from shrink.pipeline.pass_manager import PassManager
+from shrink.planner.policy import TierPolicy
 from tests.quality.support import applied, error, noise, reloaded, workload
 
 
@@ -122,11 +123,13 @@ def test_on_a_card_with_bfloat16_float16_is_planned_until_it_is_refused(monkeypa
     model = keras.Sequential([keras.Input((4,)), *hidden, layers.Dense(1)])
     task = replace(workload(model, batch_size=4096, jit_compile=False), device="gpu")
     task = replace(task, target_specs=(((1,), "float32"),))
-    bench = Bench(task, Options(passes="float16"), lambda message: None)
+    options = Options(passes="float16")
+    manager = PassManager(task, options)
+    costs = CostModel(manager, options, lambda message: None)
     for dtype in ("float16", "bfloat16"):
-        (rewrite,) = Planner(bench, bench.before.peak_bytes - 1, "approximate", 3).choose().stack
+        (rewrite,) = TierPolicy(costs, costs.before.peak_bytes - 1, "approximate", 3).choose().stack
         assert rewrite.settings["dtype"] == dtype
-        bench.rejected.append(rewrite)
+        manager.rejected.append(rewrite)
 
 
 def test_layers_that_add_a_loss_stay_float32():
