@@ -29,6 +29,7 @@ _TRIES = 6
 _CHECKED_STRIPS = 4  # in each stretch, when the loops are compared with Keras
 _DEFAULT_OPTIONS_FACTOR = 4  # the arena and the memory pattern take up to three times the peak
 _OVERSHOOT = 1.15  # assumed, where a session is stopped at its limit and so shows no peak
+_INDEX_BYTES = 4096  # constant shapes and indices, which the estimate counts with their operators
 _KINDS = {"table": "Gather", "matrix": "MatMul", "convolution": "Conv"}
 
 
@@ -75,7 +76,7 @@ class Attempt:
             if isinstance(result, AttemptFailure):
                 return result
             weight_bytes = files.weight_bytes(result.model)
-            unplanned = max(0, weight_bytes - sum(target.weight_sizes))
+            unplanned = max(0, weight_bytes - sum(target.weight_sizes) - _INDEX_BYTES)
             mapped = target.peak(schedule) + unplanned
             if mapped > room:
                 reason = f"the weights take {format_size(unplanned)} more than was planned."

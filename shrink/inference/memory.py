@@ -174,7 +174,7 @@ class InferenceSpace:
 
     def choose(self, limit: int) -> Target | None:
         """The tier policy's choice, with real weights."""
-        plan = TierPolicy(self, limit, "approximate", self._max_slowdown).choose()
+        plan = TierPolicy(self, limit, "approximate", self._max_slowdown).choose(clearly_faster=1)
         # Rank is never given up for speed.
         plan = plan or TierPolicy(self, limit, "structural", math.inf).choose()
         if not (plan and plan.target.low_rank and self.ranks):

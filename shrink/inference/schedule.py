@@ -66,6 +66,10 @@ class Scheduler:
                 return schedule
         if not self.tile:
             return None
+        # Joining the micro-batches' results copies them, so the whole batch may need less.
+        return self._tiled(rows, room, width) or self._tiled(self.batch_size, room, width)
+
+    def _tiled(self, rows: int, room: float, width: float) -> InferenceSchedule | None:
         best = {0: _Option(0, 0)}
         for (first, end), options in self._options.items():
             fitting = [o for o in options if self._schedule(rows, o, width).peak_bytes <= room]

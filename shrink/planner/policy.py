@@ -10,8 +10,6 @@ from shrink.tiers import Tier, up_to
 
 # Rewrites of the model, in the order in which they are applied.
 Stack = tuple[Rewrite, ...]
-# Where even an approximate plan is too slow, it must take less than this of the exact one's time.
-_CLEARLY_FASTER = 0.75
 
 
 class Costed(Protocol):
@@ -55,13 +53,14 @@ class TierPolicy(Generic[P]):
         self._space, self._limit, self._max_slowdown = space, limit, max_slowdown
         self._tiers = up_to(allow)
 
-    def choose(self) -> P | None:
+    def choose(self, clearly_faster: float = 0.75) -> P | None:
+        """Where no plan is quick, an approximate one must take under that share of the time."""
         exact = self._fit((), False)
         if self._is_quick(exact) or "approximate" not in self._tiers:
             return exact
         approximate = self._approximate()
         if exact and approximate and not self._is_quick(approximate):
-            return approximate if approximate.slowdown < _CLEARLY_FASTER * exact.slowdown else exact
+            return approximate if approximate.slowdown < clearly_faster * exact.slowdown else exact
         if approximate or exact or "structural" not in self._tiers:
             return approximate or exact
         return self._structural()

@@ -172,6 +172,17 @@ def test_the_smallest_budget_is_within_reach_and_no_smaller_one_is(stack, file):
     file.assert_matches(model, random(3, 64, 64, 1))
 
 
+def test_the_smallest_budget_is_within_reach_where_micro_batches_cost_more(file):
+    x = keras.Input((64, 64, 8))
+    y = layers.Conv2D(8, 1)(layers.Conv2D(16, 3, padding="same", activation="tanh")(x))
+    model, options = keras.Model(x, [y, x, y]), {"batch_size": 4, "validate": False}
+    with pytest.raises(BudgetError) as caught:
+        fit_inference(model, file.path, budget=1000, allow="exact", **options)
+    least = caught.value.smallest_bytes
+    plan = fit_inference(model, file.path, budget=least, allow="exact", **options)
+    assert names(plan) == ["tile"] and plan.after_peak_bytes <= least
+
+
 def test_a_pass_for_training_is_refused(stack, file):
     with pytest.raises(InputError, match="recompute"):
         fit_inference(stack((8,), layers.Dense(4)), file.path, budget=10**9, passes=["recompute"])
