@@ -1,7 +1,7 @@
 """conv-gradients: convolution gradients without the scratch memory of TensorFlow's CPU kernels.
 
-They cost no time to speak of, so they go with every schedule. runtime/scheduling/convolution.py
-has the algebra.
+They go with every schedule, since a loop would otherwise take that scratch in each iteration.
+runtime/scheduling/convolution.py has the algebra.
 """
 
 import dataclasses
@@ -30,7 +30,10 @@ class ConvGradients(SchedulePass):
             return Declined(f"{whose} own convolution gradients need little scratch memory")
         names = tuple(node.name for node in shapes.nodes if convolution.is_covered(node.operation))
         if not names:
-            return Declined("the model has no float32 convolution with a stride of 1")
+            return Declined(
+                "it needs a stock float32 convolution in the model's own graph, with a stride of "
+                "1, one group, channels last, no causal padding and up to 64 taps"
+            )
         return _OwnGradients(shapes, names, has_free_size(workload.subject))
 
 

@@ -79,7 +79,7 @@ class ScheduleOptions(ABC):
     stops: Sequence[int] = ()  # the values of `StepOption.stop` that its `steps` may give
     # Set in every schedule that the solver makes. The pass then has no options to choose among.
     constant_fields: Mapping[str, object] = {}
-    is_baseline = False  # those fields are also tried with no other pass
+    is_baseline = False  # those fields are also tried alone, and slowdowns count from there
     # If it has approximate forms of the step: what they do, as the subject of a sentence.
     approximation = ""
 

@@ -1,5 +1,6 @@
 """Answers the planner's questions about a model, in numbers. No weight is read or made."""
 
+import contextlib
 import functools
 
 import tensorflow as tf
@@ -12,9 +13,11 @@ from shrink.estimator.step import estimate_step, profile_of, resident_bytes
 from shrink.internals import keras_api
 from shrink.ir.workload import Workload
 from shrink.options import Options, Say
+from shrink.pass_api.passes import running
 from shrink.pipeline.pass_manager import PassManager, Variant
 from shrink.planner.candidates import Candidate, list_candidates
 from shrink.planner.choice import Choice
+from shrink.planner.ownership import passes_of
 from shrink.planner.policy import Stack
 from shrink.planner.search import Trial, search
 from shrink.runtime.plan import Schedule
@@ -45,8 +48,11 @@ class CostModel:
 
     def estimate(self, stack: Stack, schedule: Schedule) -> Simulation:
         variant = self._manager.variant(stack)
-        if (variant, schedule) not in self._estimates:
-            self._estimates[variant, schedule] = estimate_step(variant.workload, schedule)
+        names = ", ".join([*(rewrite.name for rewrite in stack), *sorted(passes_of(schedule))])
+        # The model as it is can be traced, so an error lies with what the passes made of it.
+        with running(names) if names else contextlib.nullcontext():
+            if (variant, schedule) not in self._estimates:
+                self._estimates[variant, schedule] = estimate_step(variant.workload, schedule)
         return self._estimates[variant, schedule]
 
     def demand(self, found: Simulation) -> int:
@@ -69,12 +75,14 @@ class CostModel:
             found = self.estimate(stack, candidate.schedule)
             return Trial(candidate, self.demand(found), found.seconds)
 
-        trial = estimate(_AS_IT_IS)
+        trial, plain = estimate(_AS_IT_IS), self.before
         if trial.peak_bytes > limit:
             candidates, resident = self.candidates(stack, approximate), self.resident_bytes(stack)
             layers = keras_api.all_layers(self._manager.variant(stack).workload.model)
             trial = search(candidates, estimate, resident, limit, costly=len(layers) > _MANY_LAYERS)
-        slowdown = trial.seconds / self.before.seconds
+            if any(each.is_baseline for each in self._manager.schedule_options(()).values()):
+                plain = self.estimate((), self.candidates((), False)[0].schedule)
+        slowdown = trial.seconds / plain.seconds
         return Choice(stack, trial.candidate, trial.peak_bytes, trial.seconds, slowdown)
 
     @without_collection()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
 from shrink.estimator.step import abstract_model
@@ -18,8 +18,9 @@ from shrink.pass_api import (
     ScheduleOptions,
     SchedulePass,
 )
-from shrink.pass_api.passes import Pass, PassError, Proposal, running
+from shrink.pass_api.passes import Pass, Proposal, running
 from shrink.pass_api.registry import load_passes
+from shrink.pipeline.contract import check_result, check_rewrite, check_type, leaving_alone
 from shrink.planner.ownership import flatten, passes_of
 from shrink.planner.policy import Stack
 from shrink.runtime.plan import Schedule
@@ -95,21 +96,16 @@ class PassManager:
         return {name: p for name, p in proposals.items() if isinstance(p, ScheduleOptions)}
 
     def apply(self, workload: Workload, rewrite: Rewrite, *, values: bool) -> Workload:
-        name = rewrite.name
-        with running(name), deferred.deferred_weights():
-            result = self._model_pass(name).apply(workload, rewrite, values=values)
-        _check_type(name, "apply", result, Workload)
-        if (old := _signature(workload)) != (new := _signature(result)):
-            raise PassError(name, f"changed the model's inputs or outputs from {old} to {new}.")
-        if rewrite.tier == "exact" and _weights(workload) != _weights(result):
-            raise PassError(name, "is exact, so it must keep the model's weights, and add none.")
+        with leaving_alone(rewrite.name, workload.model), deferred.deferred_weights():
+            result = self._model_pass(rewrite.name).apply(workload, rewrite, values=values)
+        check_result(rewrite, workload, result)
         return result
 
     def describe(self, before: Workload, after: Workload, rewrite: Rewrite) -> Rewrite:
         """A rewrite of the model, as it turned out."""
         with running(rewrite.name):
             described = self._model_pass(rewrite.name).describe(before, after, rewrite)
-        return _checked(self.passes[rewrite.name], "describe", described)
+        return check_rewrite(self.passes[rewrite.name], "describe", described)
 
     def describe_schedule(self, stack: Stack, schedule: Schedule) -> Iterator[Rewrite]:
         """What each pass does in a schedule."""
@@ -118,7 +114,8 @@ class PassManager:
                 blocks = [block for block in flatten(schedule.blocks) if name in block.owners]
                 with running(name):
                     described = options.describe(schedule, blocks)
-                yield _checked(self.passes[name], "describe", described)
+                tier = "approximate" if schedule.is_approximate else None
+                yield check_rewrite(self.passes[name], "describe", described, tier)
 
     def obstacles(self) -> Iterator[str]:
         for name, each in self.passes.items():
@@ -139,35 +136,13 @@ def _propose(each: Pass, variant: Variant) -> Proposal:
         shapes = variant.shapes
         with running(each.name):
             options = each.propose(variant.workload, shapes)
-        _check_type(each.name, "propose", options, ScheduleOptions, Declined)
+        check_type(each.name, "propose", options, ScheduleOptions, Declined)
+        check_type(each.name, "nodes", getattr(options, "nodes", ()), Collection)
         return options
     assert isinstance(each, ModelPass)  # the registry has checked
-    with running(each.name):
+    with leaving_alone(each.name, variant.workload.model):
         found = each.propose(variant.workload)
-        _check_type(each.name, "propose", found, Alternatives, Declined)
+        check_type(each.name, "propose", found, Alternatives, Declined)
         for rewrite in found.rewrites if isinstance(found, Alternatives) else ():
-            _checked(each, "propose", rewrite)
+            check_rewrite(each, "propose", rewrite)
     return found
-
-
-def _checked(each: Pass, method: str, rewrite: Rewrite) -> Rewrite:
-    _check_type(each.name, method, rewrite, Rewrite)
-    if rewrite.name != each.name or (isinstance(each, ModelPass) and rewrite.tier != each.tier):
-        raise PassError(each.name, f"gave a rewrite with another name or tier: {rewrite}.")
-    return rewrite
-
-
-def _check_type(name: str, method: str, result: object, *expected: type) -> None:
-    if not isinstance(result, expected):
-        wanted = " or ".join(kind.__name__ for kind in expected)
-        raise PassError(
-            name, f"must give {wanted} in `{method}`, but gave {type(result).__name__}."
-        )
-
-
-def _signature(workload: Workload) -> list[tuple[int | None, ...]]:
-    return [tuple(tensor.shape) for tensor in (*workload.model.inputs, *workload.model.outputs)]
-
-
-def _weights(workload: Workload) -> set[int]:
-    return set(map(id, workload.model.weights))

@@ -4,9 +4,11 @@ import importlib
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import keras
+import numpy as np
 import pytest
 from keras import layers
 
@@ -15,6 +17,7 @@ from shrink.pass_api import (
     Alternatives,
     Block,
     BlockOption,
+    Declined,
     ModelPass,
     Rewrite,
     ScheduleOptions,
@@ -156,6 +159,21 @@ def with_last(layer):
     return lambda self, workload, *_, **__: replace_layers(workload, {"narrow": [layer()]})
 
 
+class Untraceable(layers.Layer):
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        return x.numpy()
+
+
+def with_step(layer):
+    def apply(self, workload, *_, **__):
+        return replace_layers(workload, {"up": [layers.UpSampling2D(4), layer()]})
+
+    return apply
+
+
 @pytest.mark.parametrize(
     ("members", "message"),
     [
@@ -165,6 +183,11 @@ def with_last(layer):
         ({"apply": lambda self, workload, *_, **__: workload.model}, "must give Workload"),
         ({"apply": with_last(lambda: layers.Dense(3))}, "changed the model's inputs or outputs"),
         ({"apply": with_last(lambda: layers.Dense(2))}, "must keep the model's weights"),
+        ({"apply": lambda self, w, *_, **__: replace(w, batch_size=1)}, "workload's batch_size"),
+        ({"apply": lambda self, w, *_, **__: replace(w, model=None)}, "must give Model"),
+        ({"propose": lambda *_: Declined(None)}, "`reason` must be a string"),
+        ({"propose": lambda *_: Alternatives([Rewrite("faulty", "exact", "up", "")])}, "`layers`"),
+        ({"apply": with_step(Untraceable)}, "raised"),
         ({"tier": "fast"}, "must have a `tier`"),
         ({"after": ("faulty",)}, "cycle"),
         ({"after": ("tile",)}, "cannot come after 'tile'"),
@@ -174,6 +197,29 @@ def test_a_fault_names_its_pass(members, message):
     with pytest.raises(shrink.ShrinkError, match=f"The pass 'faulty' .*{message}"):
         register(type("Faulty", (Faulty,), members))
         rewritten(decoder(), 0.6, passes="faulty", validate=False)
+
+
+@pytest.mark.parametrize("method", ["propose", "apply"])
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda layer: layer.kernel.assign(layer.kernel * 0), "assigned to '.*narrow/kernel'"),
+        (lambda layer: setattr(layer, "trainable", False), "changed the trainable of 'narrow'"),
+        (lambda layer: setattr(layer, "activation", keras.activations.relu), "the activation"),
+    ],
+)
+def test_a_pass_cannot_change_the_given_model(method, change, message):
+    def changing(self, workload, *rest, **keywords):
+        change(workload.model.get_layer("narrow"))
+        return getattr(Faulty, method)(self, workload, *rest, **keywords)
+
+    register(type("Changing", (Faulty,), {method: changing}))
+    model = decoder()
+    config, weights = model.get_config(), model.get_weights()
+    with pytest.raises(shrink.ShrinkError, match=f"The pass 'faulty' .*{message}"):
+        rewritten(model, 0.6, passes="faulty", validate=False)
+    assert model.get_config() == config and len(model.trainable_weights) == 4
+    np.testing.assert_equal(model.get_weights(), weights)
 
 
 def test_a_block_for_another_span_names_its_pass():

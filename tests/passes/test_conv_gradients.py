@@ -7,6 +7,11 @@ from keras import layers
 
 import shrink
 from shrink.internals import tf_api
+from shrink.options import Options
+from shrink.pipeline.cost_model import CostModel
+from shrink.pipeline.pass_manager import PassManager
+from shrink.planner.ownership import passes_of
+from shrink.read.frontend import read_job
 from tests.helpers import assert_same_step, random_batch, training_peak
 
 OPTIONS = {"batch_size": 1, "device": "cpu", "reserve": 0}
@@ -65,6 +70,15 @@ def test_a_model_with_a_free_size_takes_it_only_when_it_needs_it():
     assert not passes and unfolds(roomy)
     tight, passes, _ = rewritten(model, 0.6)
     assert list(passes) == ["conv-gradients"] and not unfolds(tight)
+
+
+def test_with_a_free_size_it_does_not_count_against_the_slowdown_allowed():
+    options = Options(input_shape=SHAPE, **OPTIONS)
+    workload = read_job(convolutional((None, None, 8)), options, None).workload
+    costs = CostModel(PassManager(workload, options), options, lambda message: None)
+    choice = costs.schedule((), False, int(0.6 * costs.before.peak_bytes))
+    assert passes_of(choice.schedule) == {"conv-gradients"}
+    assert choice.seconds > costs.before.seconds and choice.slowdown == 1
 
 
 @pytest.mark.parametrize("whose", ["GPU", "oneDNN"])
