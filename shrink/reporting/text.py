@@ -30,8 +30,8 @@ def paragraph(label: str, text: str) -> str:
 def facts(report: ReportData) -> list[tuple[str, str]]:
     """The headline figures, each with how it was arrived at."""
     before, after, checked = report["before"], report["after"], report["validation"]
-    quality, measured = checked and checked["quality"], "not measured"
-    if checked and (peak := checked["measured_peak_bytes"]):
+    quality, measured = checked and checked.get("quality"), "not measured"
+    if checked and (peak := checked.get("measured_peak_bytes")):
         measured = f"{format_size(peak)} on the {checked['device'].upper()}"
     budget = (
         f"{format_size(report['budget_bytes'])} on the {report['device'].upper()}, "

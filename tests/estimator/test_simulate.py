@@ -54,16 +54,21 @@ def estimates_and_peaks():
     """Runs in a worker, since TensorFlow's threads are set once for a process."""
     tf.raw_ops.Empty(shape=[2**10, 2**20], dtype=tf.uint8)  # one region, as in conftest.py
 
-    def measure(build):
+    def peaks_of(build, runs):
         step, specs = step_of(*build())
         batch = tuple(tf.constant(np.ones(spec.shape, np.float32)) for spec in specs)
-        simulation = simulate(step, CPU)
-        resident = sum(simulation.parts[part] for part in ("weights", "batch"))
         step(batch)
-        peaks = [peak_of(lambda: step(batch), runs=1) + resident for _ in range(11)]
+        return [peak_of(lambda: step(batch), runs=1) for _ in range(runs)]
+
+    def measure(build, traces, runs):
+        simulation = simulate(step_of(*build())[0], CPU)
+        resident = sum(simulation.parts[part] for part in ("weights", "batch"))
+        peaks = [peak + resident for _ in range(traces) for peak in peaks_of(build, runs)]
         return simulation.peak_bytes, simulation.margin_bytes, peaks
 
-    return {build.__name__: measure(build) for build in (convolutions, normalised, recurrent)}
+    # Even on one thread, the order of the convolutions' gradients differs from trace to trace.
+    samples = (convolutions, 11, 3), (normalised, 1, 11), (recurrent, 1, 11)
+    return {build.__name__: measure(build, traces, runs) for build, traces, runs in samples}
 
 
 @functools.cache

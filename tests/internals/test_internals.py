@@ -9,7 +9,16 @@ import tensorflow as tf
 from keras import layers
 from tensorflow.python.eager import context
 
-from shrink.internals import deferred, inlining, keras_api, keras_fit, keras_io, tf_api, tf_graphs
+from shrink.internals import (
+    deferred,
+    inlining,
+    keras_api,
+    keras_fit,
+    keras_io,
+    patching,
+    tf_api,
+    tf_graphs,
+)
 from tests.helpers import address_of
 
 X = tf.ones((2, 3))
@@ -36,6 +45,18 @@ def test_deferred_weights_take_no_memory_until_they_are_needed():
     assert second.numpy().sum() == 5000
     with deferred.lazy_weights():
         assert keras.Variable(keras.initializers.Ones(), (5000,)).numpy().sum() == 5000
+
+
+def test_attributes_are_overridden_unseen_by_keras_and_put_back(model):
+    (layer,) = model.layers
+    extra = keras.Variable(np.ones(2, "float32"))
+    with pytest.raises(KeyError), patching.overriding(layer, units=5, extra=extra):
+        assert layer.units == 5 and layer.extra is extra and len(layer.weights) == 2
+        raise KeyError
+    assert layer.units == 2 and not hasattr(layer, "extra")
+    with patching.overriding(layers.Dense, call=lambda self, x: -x):
+        np.testing.assert_array_equal(layer.call(X), -X)
+    assert layer.call(X).shape == (2, 2)
 
 
 def test_a_graph_can_be_read(model):

@@ -68,7 +68,7 @@ def test_an_npy_file_is_mapped_and_serves_as_an_autoencoders_target(tmp_path):
     data = read_data(tmp_path / "x.npy", convolution((None, None, 1)))
     assert isinstance(data.x[0], np.memmap)
     assert "x is the target" in data.notes[-1]
-    (x,), (y,) = pickle.loads(pickle.dumps(data.subset([5, 2]).in_memory())).take([0])
+    (x,), (y,) = pickle.loads(pickle.dumps(data.subset([5, 2]))).take([0])
     np.testing.assert_allclose(x[0, ..., 0], X[5], rtol=1e-6)
     np.testing.assert_array_equal(x, y)
     assert read_data(tmp_path / "x.npy", classifier()).y is None
