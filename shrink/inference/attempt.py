@@ -36,7 +36,7 @@ _KINDS = {"table": "Gather", "matrix": "MatMul", "convolution": "Conv"}
 @dataclass(frozen=True)
 class AttemptFailure:
     reason: str
-    unplanned_bytes: int = 0  # of weights, such as the scales of thin int8 factors
+    unplanned_bytes: int = 0  # of weights, such as those that the quality gate keeps in float32
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from typing import NamedTuple, cast
 import keras
 
 from shrink.estimator.simulate import LiveTensor
-from shrink.inference.footprint import Footprint, footprint
+from shrink.export.quantize.nodes import LEAST_ELEMENTS
+from shrink.inference.footprint import Footprint, Weight, footprint
 from shrink.inference.schedule import InferenceSchedule, Scheduler
 from shrink.internals import deferred, keras_api
 from shrink.ir.data import Data
@@ -47,6 +48,17 @@ class Precision:
     weight_share: float = 1
     activation_share: float = 1
 
+    def size_of(self, weight: Weight) -> int:
+        if weight.role not in self.roles:
+            return weight.bytes
+        size = math.ceil(weight.bytes * self.weight_share)
+        if self.name != "int8":
+            return size
+        if weight.role != "convolution" and math.prod(weight.shape) < LEAST_ELEMENTS:
+            return weight.bytes
+        # A thin weight's scales, one for each row of a table or each output, exceed the share.
+        return max(size, weight.bytes // 4 + 4 * weight.shape[0 if weight.role == "table" else -1])
+
 
 FLOAT32 = Precision()
 FLOAT16 = Precision("float16", ("matrix", "table", "convolution"), 0.5, 0.5)
@@ -68,9 +80,7 @@ class Target:
 
     @functools.cached_property
     def weight_sizes(self) -> list[int]:
-        narrow, share = self.precision.roles, self.precision.weight_share
-        weights = self.scheduler.footprint.weights
-        return [math.ceil(w.bytes * (share if w.role in narrow else 1)) for w in weights]
+        return list(map(self.precision.size_of, self.scheduler.footprint.weights))
 
     @property
     def resident_bytes(self) -> int:

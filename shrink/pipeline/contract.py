@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable, Iterator
 
 import keras
+import tensorflow as tf
 
 from shrink.internals import keras_api
 from shrink.internals.patching import Patch
@@ -29,7 +30,8 @@ def leaving_alone(name: str, model: keras.Model) -> Iterator[None]:
     theirs = {id(keras_api.storage_of(variable)) for variable in model.variables}
 
     def assign(original: Callable[..., object], variable: keras.Variable, value: object) -> object:
-        if id(keras_api.storage_of(variable)) in theirs and not keras_api.stateless_scope():
+        is_real = not (keras_api.stateless_scope() or tf.inside_function())
+        if is_real and id(keras_api.storage_of(variable)) in theirs:
             raise PassError(name, f"assigned to '{variable.path}', which the given model uses.")
         return original(variable, value)
 
@@ -39,7 +41,9 @@ def leaving_alone(name: str, model: keras.Model) -> Iterator[None]:
         (layer, key, value)
         for layer in filter(is_stock, layers)  # any other may set attributes when it is called
         for key, value in vars(layer).items()
-        if isinstance(value, _SETTINGS) and not key.startswith("_")
+        if not key.startswith("_")
+        # A model fills in what it has left at None when it predicts or evaluates.
+        and (isinstance(value, _SETTINGS) or (value is None and not isinstance(layer, keras.Model)))
     ]
     settings += [(each, "trainable", flag) for each, flag in trainable]
     changed = []
@@ -48,7 +52,8 @@ def leaving_alone(name: str, model: keras.Model) -> Iterator[None]:
             yield
     finally:
         for owner, key, value in settings:
-            if getattr(owner, key, None) != value:
+            now = getattr(owner, key, None)
+            if isinstance(now, _SETTINGS) if value is None else now is not value and now != value:
                 changed.append(f"the {key} of '{owner.name}'")
                 setattr(owner, key, value)
     if changed:

@@ -103,7 +103,7 @@ class PassManager:
 
     def describe(self, before: Workload, after: Workload, rewrite: Rewrite) -> Rewrite:
         """A rewrite of the model, as it turned out."""
-        with running(rewrite.name):
+        with leaving_alone(rewrite.name, before.model):
             described = self._model_pass(rewrite.name).describe(before, after, rewrite)
         return check_rewrite(self.passes[rewrite.name], "describe", described)
 
@@ -134,7 +134,7 @@ class PassManager:
 def _propose(each: Pass, variant: Variant) -> Proposal:
     if isinstance(each, SchedulePass):
         shapes = variant.shapes
-        with running(each.name):
+        with leaving_alone(each.name, variant.workload.model):
             options = each.propose(variant.workload, shapes)
         check_type(each.name, "propose", options, ScheduleOptions, Declined)
         check_type(each.name, "nodes", getattr(options, "nodes", ()), Collection)

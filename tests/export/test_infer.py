@@ -183,6 +183,24 @@ def test_the_smallest_budget_is_within_reach_where_micro_batches_cost_more(file)
     assert names(plan) == ["tile"] and plan.after_peak_bytes <= least
 
 
+@pytest.mark.parametrize("allow", ["approximate", "structural"])
+@pytest.mark.parametrize("kind", ["table", "matrix"])
+def test_the_smallest_budget_counts_the_scales_of_thin_int8_weights(kind, allow, file):
+    keras.utils.set_random_seed(0)
+    if kind == "table":
+        first = keras.Input((16,), dtype="int32")
+        rest = [layers.Embedding(50_000, 32), layers.GlobalAvgPool1D(), layers.Dense(4)]
+    else:
+        first, rest = keras.Input((64,)), [layers.Dense(64, "relu"), layers.Dense(10_000)]
+    model = keras.Sequential([first, *rest])
+    options = {"batch_size": 4, "validate": False, "allow": allow}
+    with pytest.raises(BudgetError) as caught:
+        fit_inference(model, file.path, budget=1000, **options)
+    least = caught.value.smallest_bytes
+    plan = fit_inference(model, file.path, budget=least, **options)
+    assert plan.tier == allow and plan.after_peak_bytes <= least
+
+
 def test_a_pass_for_training_is_refused(stack, file):
     with pytest.raises(InputError, match="recompute"):
         fit_inference(stack((8,), layers.Dense(4)), file.path, budget=10**9, passes=["recompute"])

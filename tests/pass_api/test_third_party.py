@@ -10,6 +10,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras import layers
 
 import shrink
@@ -199,7 +200,7 @@ def test_a_fault_names_its_pass(members, message):
         rewritten(decoder(), 0.6, passes="faulty", validate=False)
 
 
-@pytest.mark.parametrize("method", ["propose", "apply"])
+@pytest.mark.parametrize("method", ["propose", "apply", "describe"])
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -209,17 +210,60 @@ def test_a_fault_names_its_pass(members, message):
     ],
 )
 def test_a_pass_cannot_change_the_given_model(method, change, message):
+    base = importlib.import_module("project_first").ProjectFirst
+
     def changing(self, workload, *rest, **keywords):
         change(workload.model.get_layer("narrow"))
-        return getattr(Faulty, method)(self, workload, *rest, **keywords)
+        return getattr(base, method)(self, workload, *rest, **keywords)
 
-    register(type("Changing", (Faulty,), {method: changing}))
+    register(type("Changing", (base,), {"name": "faulty", method: changing}))
     model = decoder()
     config, weights = model.get_config(), model.get_weights()
     with pytest.raises(shrink.ShrinkError, match=f"The pass 'faulty' .*{message}"):
         rewritten(model, 0.6, passes="faulty", validate=False)
     assert model.get_config() == config and len(model.trainable_weights) == 4
     np.testing.assert_equal(model.get_weights(), weights)
+
+
+def test_a_schedule_pass_cannot_fill_in_a_setting_that_was_none():
+    @register
+    class Clipping(SchedulePass):
+        name = "clipping"
+
+        def propose(self, workload, shapes):
+            workload.model.layers[-1].max_value = 0.01
+            return Declined("it is done")
+
+    model = compiled(keras.Input((1024, 2)), layers.Dense(64), layers.ReLU())
+    with pytest.raises(shrink.ShrinkError, match="'clipping' changed the max_value"):
+        rewritten(model, 0.6, validate=False)
+    assert model.layers[-1].max_value is None
+
+
+def test_a_pass_may_trace_and_run_a_model_that_has_state_and_a_nan_setting():
+    seen = []
+
+    @register
+    class Looking(Faulty):
+        def propose(self, workload):
+            traced = tf.function(lambda x: workload.model(x, training=True))
+            traced.get_concrete_function(tf.TensorSpec((8, 64, 2)))
+            seen.append(workload.model.predict(np.ones((1, 64, 2)), verbose=0).shape)
+            return Declined("it only looked")
+
+    stack = [layers.Masking(float("nan")), layers.BatchNormalization(), layers.Dropout(0.1)]
+    model = compiled(keras.Input((64, 2)), *stack, layers.Dense(256), layers.Dense(1))
+    with pytest.raises(shrink.BudgetError):
+        rewritten(model, 0.6, passes="faulty", validate=False)
+    assert seen == [(1, 64, 1)]
+
+
+def test_the_example_declines_where_the_two_layers_differ_in_type():
+    importlib.import_module("project_first")
+    half = {"dtype": "mixed_float16"}
+    stack = layers.Conv2D(64, 1, **half), layers.UpSampling2D(4, **half), layers.Conv2D(2, 1)
+    with pytest.raises(shrink.BudgetError):
+        rewritten(compiled(keras.Input((32, 32, 2)), *stack), 0.6, passes="project-first")
 
 
 def test_a_block_for_another_span_names_its_pass():

@@ -29,7 +29,7 @@ WEIGHTS = {
     "RNN": ((1, 2), 1),
 }
 _MOVERS = {"MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Slice", "DepthToSpace"}
-_LEAST_ELEMENTS = 128  # below this, the scales and extra operators outweigh the saving
+LEAST_ELEMENTS = 128  # below this, the scales and extra operators outweigh the saving
 
 
 def quantizable_nodes(model: ir.Model) -> dict[ir.Node, list[ir.TensorProtocol]]:
@@ -43,7 +43,7 @@ def quantizable_nodes(model: ir.Model) -> dict[ir.Node, list[ir.TensorProtocol]]
         is_matrix = weights[0].shape.rank() == 2 and not node.attributes.get_int("axis")
         if node.op_type in ("MatMul", "Gather") and not is_matrix:
             continue
-        if node.op_type == "Conv" or sum(weight.size for weight in weights) >= _LEAST_ELEMENTS:
+        if node.op_type == "Conv" or sum(weight.size for weight in weights) >= LEAST_ELEMENTS:
             found[node] = weights
     return found
 
