@@ -2,8 +2,8 @@
 
     python -m tests.golden.plans [--write] [NAME ...]
 
-A plan for a GPU is the same on every machine. One for a CPU assumes no oneDNN, and the scratch
-memory of Conv3D follows the processor's cache.
+A plan for a GPU is the same on every machine. One for a CPU assumes no oneDNN, and a cache of one
+size, since the scratch memory of Conv3D follows that.
 """
 
 import argparse
@@ -11,8 +11,10 @@ import json
 import os
 import sys
 from pathlib import Path
+from unittest import mock
 
 FOLDER = Path(__file__).parent
+_CACHE_BYTES = 32 * 2**20
 _EXACT = {"allow": "exact", "reserve": 0}
 # By workload: the budgets at full size on a GPU and at a small size on a CPU, with exact passes.
 _EXACT_BUDGETS = {
@@ -72,7 +74,8 @@ def plan(name):
     keras.utils.set_random_seed(0)
     case = CASES[workload](small)
     options = {"batch_size": case.batch_size, "fresh_weights": True, **options}
-    model = shrink.rewrite(case.model, validate=False, verbose=False, **options)
+    with mock.patch("shrink.estimator.costs.scratch.working_set_3d", lambda: _CACHE_BYTES):
+        model = shrink.rewrite(case.model, validate=False, verbose=False, **options)
     stored = model.get_config()["shrink"]
     report = json.loads(stored.pop("report"))
     passes = {each["name"]: each["tier"] for each in report["passes"]}
