@@ -32,7 +32,8 @@ class ConvGradients(SchedulePass):
         if not names:
             return Declined(
                 "it needs a stock float32 convolution in the model's own graph, with a stride of "
-                "1, one group, channels last, no causal padding and up to 64 taps"
+                "1, one group, channels last, no causal padding and up to "
+                f"{convolution.MOST_TAPS} taps"
             )
         return _OwnGradients(shapes, names, has_free_size(workload.subject))
 

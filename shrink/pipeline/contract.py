@@ -35,29 +35,37 @@ def leaving_alone(name: str, model: keras.Model) -> Iterator[None]:
             raise PassError(name, f"assigned to '{variable.path}', which the given model uses.")
         return original(variable, value)
 
-    layers = keras_api.all_layers(model)
-    trainable = [(each, each.trainable) for each in (*layers, *model.weights)]
-    settings = [
-        (layer, key, value)
-        for layer in filter(is_stock, layers)  # any other may set attributes when it is called
-        for key, value in vars(layer).items()
-        if not key.startswith("_")
-        # A model fills in what it has left at None when it predicts or evaluates.
-        and (isinstance(value, _SETTINGS) or (value is None and not isinstance(layer, keras.Model)))
-    ]
-    settings += [(each, "trainable", flag) for each, flag in trainable]
+    settings = list(_settings(model))
     changed = []
     try:
         with running(name), _assign(assign):
             yield
     finally:
         for owner, key, value in settings:
-            now = getattr(owner, key, None)
-            if isinstance(now, _SETTINGS) if value is None else now is not value and now != value:
+            if _differs(value, getattr(owner, key, None)):
                 changed.append(f"the {key} of '{owner.name}'")
                 setattr(owner, key, value)
     if changed:
         raise PassError(name, f"changed {changed[0]}, which the given model uses.")
+
+
+def _settings(model: keras.Model) -> Iterator[tuple[keras.Layer | keras.Variable, str, object]]:
+    """The attributes that are watched, each as its owner, its name and its value."""
+    layers = keras_api.all_layers(model)
+    for layer in filter(is_stock, layers):  # any other may set attributes when it is called
+        # A model fills in what it has left at None when it predicts or evaluates.
+        watched = _SETTINGS if isinstance(layer, keras.Model) else (*_SETTINGS, types.NoneType)
+        for key, value in vars(layer).items():
+            if isinstance(value, watched) and not key.startswith("_"):
+                yield layer, key, value
+    for each in (*layers, *model.weights):
+        yield each, "trainable", each.trainable
+
+
+def _differs(before: object, now: object) -> bool:
+    if before is None:  # a layer may fill in its own state, such as a tensor
+        return isinstance(now, _SETTINGS)
+    return now is not before and now != before  # NaN is unequal to itself
 
 
 def check_result(rewrite: Rewrite, given: Workload, result: Workload) -> None:

@@ -48,10 +48,10 @@ class CostModel:
 
     def estimate(self, stack: Stack, schedule: Schedule) -> Simulation:
         variant = self._manager.variant(stack)
-        names = ", ".join([*(rewrite.name for rewrite in stack), *sorted(passes_of(schedule))])
-        # The model as it is can be traced, so an error lies with what the passes made of it.
-        with running(names) if names else contextlib.nullcontext():
-            if (variant, schedule) not in self._estimates:
+        if (variant, schedule) not in self._estimates:
+            names = ", ".join([*(rewrite.name for rewrite in stack), *sorted(passes_of(schedule))])
+            # The model as it is can be traced, so an error lies with what the passes made of it.
+            with running(names) if names else contextlib.nullcontext():
                 self._estimates[variant, schedule] = estimate_step(variant.workload, schedule)
         return self._estimates[variant, schedule]
 

@@ -19,7 +19,7 @@ from shrink.internals import tf_api
 from shrink.runtime.tiling.windows import Size, size_of
 
 _LAYERS = (keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
-_MOST_TAPS = 64
+MOST_TAPS = 64
 _FEWEST_CHANNELS = 8  # a convolution that makes fewer wastes most of each vector instruction
 _POSITIONS_PER_FILTER = 4  # with fewer, mirroring the kernel costs more than it saves
 # The stock gradient kernels unfold as many images at once as fill this.
@@ -60,7 +60,7 @@ def is_covered(layer: Any) -> bool:
         and {*layer.strides, layer.groups} == {1}
         and layer.data_format == "channels_last"
         and layer.padding in ("same", "valid")
-        and math.prod(layer.kernel_size) <= _MOST_TAPS
+        and math.prod(layer.kernel_size) <= MOST_TAPS
     )
 
 
