@@ -12,13 +12,20 @@ endef
 group = $$($(PYTHON) -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))\
 ['project']['optional-dependencies']['$(1)'])")
 
-.PHONY: demo test test-quick golden lint bench bench-gpu bench-quality
+.PHONY: demo test test-hub test-quick golden lint bench bench-gpu bench-quality
 
 demo: .venv/.core
 	$(BIN)/python benchmarks/demo.py
 
-test: .venv/.dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+test: .venv/.dev .venv-hub/.ready
+	$(BIN)/python -m pytest -n 2 --dist loadfile --ignore tests/hub
+	$(HUB_TESTS)
+
+# With the variable set, a missing keras-hub fails the tests instead of skipping them.
+HUB_TESTS := SHRINK_TEST_HUB=1 .venv-hub/bin/python -m pytest tests/hub
+
+test-hub: .venv-hub/.ready
+	$(HUB_TESTS)
 
 # For the working loop: under two minutes on two cores.
 QUICK := tests/planner tests/formats tests/test_structure.py tests/test_sizes.py \
@@ -55,6 +62,10 @@ bench-quality: .venv/.bench
 
 .venv/.bench: pyproject.toml constraints.txt
 	$(call install,.venv,-c constraints.txt -e '.[bench]')
+
+# KerasHub needs an older Keras than the rest is tested on.
+.venv-hub/.ready: pyproject.toml constraints-hub.txt
+	$(call install,.venv-hub,-c constraints-hub.txt -e '.[hub]' pytest)
 
 # JAX and PyTorch need other CUDA libraries than TensorFlow does.
 .venv-xla/.ready: pyproject.toml

@@ -1,15 +1,14 @@
 """What the passes that loop share: sizes, the cost of a split block, and their summaries."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from shrink.ir.shapes import ShapeInfo
 from shrink.pass_api import Block, BlockOption
 from shrink.pass_api.costs import Spans
 from shrink.pass_api.schedules import StepCosts
+from shrink.runtime.analysis.tiled_spans import MOST_NORMALIZATIONS
 
-# Each level of BatchNormalization in a block adds two loops over it to the traced step.
-_MOST_NORMALIZATIONS = 3
 _MOST_PARTS = 4  # of a summary
 
 
@@ -34,24 +33,26 @@ def split_blocks(
     splits: Sequence[tuple[int, Tiles]],
     *,
     runs_once: bool = False,
+    gathering: Container[int] = (),
 ) -> Iterator[BlockOption]:
     """A block for each of `splits`: the rows of a micro-batch, and the tiles of a sample.
 
-    The block loops forwards, and then again for its gradients, unless it `runs_once`.
+    The block loops forwards, and then again for its gradients, unless it `runs_once`. More loops
+    gather the batch's statistics, and each sample's for the nodes in `gathering`.
     """
     spans, profile = costs.spans, costs.profile
     nodes = spans.chain.nodes[start:stop]
-    norms = [index for index, node in enumerate(nodes, start) if node.normalizes]
-    if not splits or len(norms) > _MOST_NORMALIZATIONS:
+    norms = [i for i, node in enumerate(nodes, start) if node.normalizes or i in gathering]
+    if not splits or len(norms) > MOST_NORMALIZATIONS:
         return
 
     def all_loops(of: Spans) -> float:
         # One loop gathers a layer's moments, and one their gradients, which skips the weights'.
-        gathering = sum(
+        moments = sum(
             of.forward(start, norm + 1) + of.forward(start, stop) + of.backward(norm, stop) / 2
             for norm in norms
         )
-        return gathering + (0 if runs_once else of.forward(start, stop)) + of.seconds(start, stop)
+        return moments + (0 if runs_once else of.forward(start, stop)) + of.seconds(start, stop)
 
     weights, entering = spans.weight_gradients(start, stop), spans.entering_gradients(start, stop)
     edges = spans.gradients[stop] + entering  # these gradients exist whole

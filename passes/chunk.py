@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import keras
-from keras import layers
 
 from shrink.ir.shapes import ShapeInfo
 from shrink.ir.workload import Workload
@@ -15,10 +14,9 @@ from shrink.pass_api import Block, BlockOption, Declined, Rewrite, ScheduleOptio
 from shrink.pass_api.costs import LayerProfile
 from shrink.pass_api.schedules import ParetoPoint, StepCosts, StepOption, prune_dominated
 from shrink.runtime.analysis.graph import Node
-from shrink.runtime.analysis.stock import is_plain
 from shrink.runtime.plan import Schedule
 from shrink.runtime.scheduling.chunk import MOST_STRETCHES, chunk_kind, may_chunk
-from shrink.runtime.scheduling.step import head_layer
+from shrink.runtime.scheduling.step import head_start
 
 from ._loops import layers_in, loop_sizes, span_of, summary
 
@@ -42,7 +40,7 @@ class Chunk(SchedulePass):
             for index, node in enumerate(shapes.nodes)
             if (options := _options(node, shapes))
         }
-        head = None if workload.own_step else _head_start(shapes)
+        head = None if workload.own_step or workload.own_loop else head_start(shapes.graph)
         refusals = list(_refusals(shapes, head))
         if head is not None and not shapes.objective.positionwise:
             head = None
@@ -143,22 +141,3 @@ def _projections(node: Node, shapes: ShapeInfo) -> int:
     width = layer.num_heads * (layer.key_dim + layer.value_dim)
     itemsize = keras.ops.zeros((), layer.compute_dtype).dtype.size
     return int(sum(spec.shape[1] for spec in specs) * width * itemsize)
-
-
-def _head_start(shapes: ShapeInfo) -> int | None:
-    """The position of a last Dense layer that only a softmax may follow."""
-    result = shapes.graph.outputs[0]
-    for index in reversed(range(len(shapes.nodes))):
-        node = shapes.nodes[index]
-        layer = head_layer(node.operation)
-        if node.outputs != (result,) or len(node.inputs) != 1:
-            return None
-        if not (is_plain(layer) and is_plain(node.operation)):
-            return None
-        if type(layer) is layers.Dense:
-            return index
-        over_classes = type(layer) is layers.Softmax and layer.axis == -1
-        if not (over_classes or type(layer) is layers.Activation):
-            return None
-        result = node.inputs[0]
-    return None

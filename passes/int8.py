@@ -5,18 +5,16 @@ Each output channel, or each row of a table, has its own scale: its largest magn
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import keras
 import numpy as np
 from keras import layers
 
-from shrink.ir import edit
+from shrink.ir import edit, faithful, reach
 from shrink.ir.weights import Matrix, copy_small, is_plain
 from shrink.ir.workload import Workload
 from shrink.pass_api import Alternatives, Declined, ModelPass, Rewrite
-from shrink.runtime.analysis.graph import Graph
 from shrink.runtime.analysis.layer_kinds import stock_classes
 from shrink.runtime.layers import Int8Conv, Int8ConvTranspose, Int8Dense, Int8Embedding, Int8Layer
 from shrink.sizes import format_size
@@ -39,10 +37,13 @@ class Int8(ModelPass):
     name = "int8"
     tier = "approximate"
 
+    def why_not_with_own_step(self, workload: Workload) -> str:
+        return edit.obstacle(workload) or ""
+
     def propose(self, workload: Workload) -> Alternatives | Declined:
         if reason := edit.obstacle(workload):
             return Declined(reason)
-        graph = Graph(workload.model)
+        graph = reach.graph_of(workload)
         irregular = {
             id(node.operation)
             for node in graph.nodes
@@ -50,36 +51,43 @@ class Int8(ModelPass):
         }
         frozen = {
             name: layer
-            for name, layer in edit.named_layers(workload.model).items()
+            for name, layer in reach.named_layers(workload).items()
             if type(layer) in _QUANTIZED and is_plain(layer) and not layer.trainable_weights
             if _size(layer) >= _SMALLEST and id(layer) not in irregular
         }
         if not frozen:
             return Declined("no large Embedding, Dense or convolution layer is frozen")
-        tied = edit.tied_layers(workload.model, workload)
+        tied = edit.tied_layers(workload)
         names = tuple(name for name, layer in frozen.items() if id(layer) not in tied)
         if not names:
             return Declined(
                 "the frozen weights are tied to other layers, which need them as floats"
             )
+        kept = faithful.unreplaceable(
+            workload, names, lambda name: _quantized_layers(frozen[name], str)
+        )
+        if not (names := tuple(name for name in names if name not in kept)):
+            return Declined(faithful.why_none(kept))
         count = sum(_size(frozen[name]) for name in names)
         summary = (
             f"Stores {format_size(4 * count)} of frozen weights as {format_size(count)} of int8."
         )
-        return Alternatives([Rewrite(self.name, self.tier, names, summary)])
+        return Alternatives(
+            [Rewrite(self.name, self.tier, names, summary + faithful.note_on(kept))]
+        )
 
     def apply(self, workload: Workload, rewrite: Rewrite, *, values: bool) -> Workload:
-        named, new_name = edit.named_layers(workload.model), edit.name_maker(workload.model)
+        named, new_name = reach.named_layers(workload), edit.name_maker(workload.model)
         chosen = [named[name] for name in rewrite.layers]
         edits = {id(layer): edit.Edit(_quantized_layers(layer, new_name)) for layer in chosen}
-        model = edit.rebuild(workload.model, edits)
+        result = edit.rewritten(workload, edits)
         for layer in chosen if values else ():
             *depthwise, quantized = edits[id(layer)].layers
             _quantize(layer, quantized)
             copy_small(getattr(quantized, "bias", None), getattr(layer, "bias", None))
             if depthwise:
                 copy_small(depthwise[0].kernel, layer.depthwise_kernel)
-        return replace(workload, model=model)
+        return result
 
 
 def _kernel(layer: keras.Layer) -> keras.Variable:

@@ -31,6 +31,8 @@ class LeanUpdate(SchedulePass):
         )
         if not layers:
             return Declined("no trainable weight is large enough to update in blocks")
+        if workload.own_loop:
+            return Declined("a loop of your own updates the weights itself")
         if workload.loss_scaling or workload.loss_scaler is not None:
             return Declined("loss scaling checks every gradient before any weight may change")
         if workload.replicas > 1:

@@ -41,12 +41,14 @@ class Microbatch(SchedulePass):
         )
         if reason := _why_no_loop(workload, shapes):
             return _MicroBatches(shapes, nodes, None) if nodes else Declined(reason)
-        if all(found.independent or found.tallies for found in traits):
+        whole = map(shapes.whole.traits, shapes.whole.graph.nodes)
+        if all(found.independent or found.tallies for found in whole):
             return _MicroBatches(shapes, nodes, "exact")
         return _MicroBatches(shapes, nodes, "approximate" if workload.replicas == 1 else None)
 
     def obstacles(self, workload: Workload, shapes: ShapeInfo) -> Iterator[str]:
-        if workload.batch_size > 1 and (reason := _why_no_loop(workload, shapes)):
+        is_theirs = workload.own_step is not None or workload.own_loop  # its layers still may
+        if workload.batch_size > 1 and not is_theirs and (reason := _why_no_loop(workload, shapes)):
             yield f"The step cannot run in micro-batches: {reason}."
 
 
@@ -110,12 +112,14 @@ class _MicroBatches(ScheduleOptions):
 
 def _why_no_loop(workload: Workload, shapes: ShapeInfo) -> str:
     """Why the whole step cannot loop, even with BatchNormalization's statistics from each part."""
-    traits = {node.name: shapes.executor.traits(node) for node in shapes.nodes}
+    if workload.own_step is not None:
+        return "the model has its own training step"
+    if workload.own_loop:
+        return "the plan is for a loop of your own"
+    traits = {node.name: shapes.whole.traits(node) for node in shapes.whole.graph.nodes}
     for name, found in traits.items():
         if not (found.independent or found.normalizes or found.tallies):
             return f"the layer '{name}' needs all rows of a batch at once: {found.why_coupled}"
-    if workload.own_step is not None:
-        return "the model has its own training step"
     objective = shapes.objective
     if reason := objective.obstacle or objective.why_batch_whole:
         return f"the model's step cannot be split, as {reason}"

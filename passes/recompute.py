@@ -17,7 +17,7 @@ class Recompute(SchedulePass):
 
     def propose(self, workload: Workload, shapes: ShapeInfo) -> ScheduleOptions | Declined:
         if len(shapes.nodes) == 1:
-            return Declined("the model is a single layer, or subclassed: it has no segments")
+            return Declined("the model is a single layer, and has no segments")
         reasons = [shapes.executor.effects(node).why_not_replayable for node in shapes.nodes]
         nodes = frozenset(index for index, reason in enumerate(reasons) if not reason)
         if not nodes:

@@ -11,10 +11,10 @@ from shrink.ir.shapes import ShapeInfo
 from shrink.ir.workload import Workload
 from shrink.pass_api import Block, BlockOption, Declined, Rewrite, ScheduleOptions, SchedulePass
 from shrink.pass_api.schedules import StepCosts
-from shrink.runtime.analysis.locality import links_along, spatial_among
+from shrink.runtime.analysis.tiled_spans import TiledSpan
 from shrink.runtime.plan import Schedule
 from shrink.runtime.scheduling.split import is_bare_convolution, may_split
-from shrink.runtime.tiling.windows import Extent, divide, measure
+from shrink.runtime.tiling.windows import Extent, divide
 
 from ._loops import Tiles, layers_in, span_of, split_blocks, summary
 
@@ -29,11 +29,8 @@ class Tile(SchedulePass):
     after = ("chunk",)
 
     def propose(self, workload: Workload, shapes: ShapeInfo) -> ScheduleOptions | Declined:
-        executor = shapes.executor
         nodes = frozenset(
-            index
-            for index, node in enumerate(shapes.nodes)
-            if executor.local(node) and may_split(node, executor.traits(node), True)
+            i for layout in shapes.executor.spans.layouts for i in _legal(shapes, layout)
         )
         if not nodes:
             return Declined("no layer works on each neighbourhood of an image or signal alone")
@@ -43,36 +40,51 @@ class Tile(SchedulePass):
 class _Tilings(ScheduleOptions):
     def __init__(self, shapes: ShapeInfo, nodes: frozenset[int]) -> None:
         self._shapes, self.nodes = shapes, nodes
+        self._positions = {node: index for index, node in enumerate(shapes.nodes)}
         self._longest = functools.cache(shapes.executor.longest_stretch)
-        self._tilings = functools.cache(lambda start, stop: list(_tilings(shapes, start, stop)))
+        self._span = functools.cache(shapes.executor.spans.span)
+        self._tilings = functools.cache(lambda span: list(_tilings(shapes, span)))
 
     def blocks(self, costs: StepCosts, start: int, stop: int) -> Iterable[BlockOption]:
-        if stop > self._longest(start):
+        if stop > self._longest(start) or not (span := self._span(start, stop)):
             return ()
+        looped = {self._positions[node]: local for node, local in span.looped.items()}
         # One row at a time wastes no halo, so it comes first where it is legal.
-        by_rows = costs.legal.get("microbatch", frozenset()).issuperset(range(start, stop))
-        splits = [(1 if by_rows else costs.rows, tiles) for tiles in self._tilings(start, stop)]
-        is_bare = stop == start + 1 and is_bare_convolution(self._shapes.nodes[start])
-        return split_blocks(costs, start, stop, splits, runs_once=is_bare)
+        by_rows = costs.legal.get("microbatch", frozenset()).issuperset(looped)
+        splits = [(1 if by_rows else costs.rows, tiles) for tiles in self._tilings(span)]
+        is_bare = len(looped) == 1 and is_bare_convolution(*span.looped)
+        gathering = [index for index, local in looped.items() if local.groups]
+        return split_blocks(costs, start, stop, splits, runs_once=is_bare, gathering=gathering)
 
     def describe(self, schedule: Schedule, blocks: Sequence[Block]) -> Rewrite:
         def part(block: Block) -> str:
-            sides = "×".join(str(side or "all") for side in block.tile)  # noqa: RUF001
+            span = self._span(block.start, block.stop)
+            tile = block.tile[span.axes.start - 1 :] if span else block.tile
+            sides = "×".join(str(side or "all") for side in tile)  # noqa: RUF001
             return f"{span_of(self._shapes, block)} in tiles of {sides}"
 
         text = summary([part(block) for block in blocks])
         return Rewrite(Tile.name, "exact", layers_in(self._shapes, blocks), text)
 
 
-def _tilings(shapes: ShapeInfo, start: int, stop: int) -> Iterator[Tiles]:
+def _legal(shapes: ShapeInfo, channels_first: bool) -> Iterator[int]:
+    """The local nodes, and those that may be hoisted and make a value to broadcast to them."""
+    executor, wanted = shapes.executor, set[int]()
+    for index, node in reversed(list(enumerate(shapes.nodes))):
+        if local := executor.spans.local(node, channels_first):
+            if may_split(node, executor.traits(node), True):
+                wanted.update(() if local.role.startswith("global") else node.inputs)
+                yield index
+        elif wanted.intersection(node.outputs) and executor.spans.may_hoist(node, channels_first):
+            wanted.update(node.inputs)
+            yield index
+
+
+def _tilings(shapes: ShapeInfo, span: TiledSpan) -> Iterator[Tiles]:
     """Ever smaller tiles, each time cut on the axis where that wastes least."""
-    graph, nodes = shapes.graph, shapes.nodes[start:stop]
-    locals_ = [local for node in nodes if (local := shapes.executor.local(node))]
-    live_in = spatial_among(graph.boundary(start, stop)[0], graph)
     cuts = []
-    for axis in range(len(locals_[0].reaches)):
-        sizes = {value_id: shapes.specs[value_id].shape[axis + 1] for value_id in live_in}
-        extents = measure(links_along(axis, nodes, locals_, graph), sizes)
+    for axis in span.axes:
+        extents = span.extents(axis, lambda value_id, at: shapes.specs[value_id].shape[at])
         if extents is None:
             return
         cuts.append(_cuts(set(extents.values())))
@@ -86,7 +98,7 @@ def _tilings(shapes: ShapeInfo, start: int, stop: int) -> Iterator[Tiles]:
         )
         if count > _MOST_TILES or count * share > _MOST_REDUNDANCY:
             return
-        yield Tiles(tuple(cut.sides[0] for cut in chosen), count, share)
+        yield Tiles(span.as_tile(tuple(cut.sides[0] for cut in chosen)), count, share)
 
 
 def _cuts(extents: set[Extent]) -> list[Tiles]:

@@ -41,11 +41,13 @@ def rewrite(
     passes: str | Sequence[str] | None = None,
     max_slowdown: float = 3.0,
     max_quality_loss: float = 0.01,
+    own_loop: bool = False,
     fresh_weights: bool = False,
     validate: bool = True,
     weights: str | os.PathLike[str] | None = None,
     custom_objects: CustomObjects = None,
     trust_code: bool = False,
+    task: str | None = None,
     mode: str = "train",
     verbose: bool = True,
 ) -> keras.Model:
@@ -84,6 +86,7 @@ def estimate(
     replicas: int | None = None,
     custom_objects: CustomObjects = None,
     trust_code: bool = False,
+    task: str | None = None,
 ) -> Estimate:
     """The peak memory of one step, what takes it, and which cards hold it. Allocates no weights."""
     options = Options(**{k: v for k, v in locals().items() if k not in ("model", "budget")})

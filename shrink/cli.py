@@ -47,6 +47,7 @@ _MODEL = _options(
     click.argument("model"),
     _option("--input-shape", metavar="420,540,1", help="One sample's shape, where it is free."),
     _option("--data", metavar="FILE", help="A .npz, a .npy, or file.py:function."),
+    _option("--task", metavar="NAME", help='For a preset: "TextClassifier(num_classes=2)".'),
     _option("--weights", metavar="FILE", help="For a MODEL that holds only an architecture."),
     _option("--custom-objects", metavar="FILE.py", help="Defines the model's custom layers."),
     _option("--trust-code", is_flag=True, help="Run code that is stored in the model file."),
@@ -86,6 +87,7 @@ _SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
     show_default=True,
     help="Beyond it, prefer an approximate plan.",
 )
+@_option("--own-loop", is_flag=True, help="Plan for your own GradientTape loop, not for fit.")
 @_option("--fresh-weights", is_flag=True, help="The weights may be initialised anew.")
 @_option("--validation-data", metavar="FILE", help="To score a lossy rewrite on.")
 @_QUALITY
@@ -99,7 +101,8 @@ def rewrite(
 ) -> None:
     """Rewrite a Keras model to train within a memory budget, and export it to ONNX.
 
-    MODEL is a model file, or file.py or file.py:function for a function that builds one.
+    MODEL is a model file, file.py or file.py:function for a function that builds one, or a KerasHub
+    preset: its folder, or hf://owner/name.
 
     \b
     shrink estimate MODEL   says what takes the memory, and which card it needs

@@ -30,6 +30,7 @@ def export(source: str, path: Path, precision: str | None, options: Options) -> 
         weights=options.weights,
         custom_objects=options.custom_objects,
         trust_code=options.trust_code,
+        task=options.task,
     )
     deferred.materialize(opened.model.variables)
     options = dataclasses.replace(options, custom_objects=opened.custom_objects)

@@ -12,6 +12,7 @@ from shrink.card import named
 from shrink.errors import InputError
 from shrink.pass_api.registry import check_names
 from shrink.sizes import parse_size
+from shrink.task_spec import parse_task
 from shrink.tiers import TIERS, Tier
 
 if TYPE_CHECKING:  # the command checks its options before it loads TensorFlow
@@ -45,12 +46,14 @@ class Options:
     passes: Sequence[str] | None = None
     max_slowdown: float = 3.0
     max_quality_loss: float = 0.01
+    own_loop: bool = False
     fresh_weights: bool = False
     validate: bool = True
     weights: PathLike | None = None
     custom_objects: Mapping[str, object] | PathLike | None = None
     trust_code: bool = False
     verbose: bool = True
+    task: str | None = None
 
     def __post_init__(self) -> None:
         choices = {"device": ("auto", "cpu", "gpu"), "mode": ("train", "infer"), "allow": TIERS}
@@ -72,6 +75,8 @@ class Options:
             self._refuse("max_slowdown", "a factor of 1 or more")
         if not (isinstance(loss, numbers.Real) and 0 <= float(loss) <= 1):
             self._refuse("max_quality_loss", "a fraction such as 0.01")
+        if self.task is not None:
+            parse_task(self.task)
         self.reserve_bytes = None
         if self.reserve is not None:
             self.reserve_bytes = parse_size(self.reserve, "reserve", allow_zero=True)

@@ -14,13 +14,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from shrink.ir import edit, probe
+from shrink.ir import edit, probe, reach
 from shrink.ir.shapes import sample_shapes
 from shrink.ir.weights import TRAINING_COPIES, Matrix, is_plain
 from shrink.ir.workload import Workload
-from shrink.runtime.analysis.graph import Graph, Node
+from shrink.runtime.analysis.graph import Graph, Node, value_ids_in
+from shrink.runtime.capture.instructions import Fragment
+from shrink.runtime.clones import is_stock, remake
 
-from . import resample, spatial
+from . import block_code, resample, spatial
 from .resample import Window
 
 Sizes = tuple[int, ...]
@@ -33,6 +35,7 @@ class Pooling:
     factor: int
     moved: bool  # later downsampling is dropped to make up for it, so that the grids meet again
     kind: str = "average"
+    in_blocks: bool = False  # the grid goes into custom blocks, and is not upsampled before them
 
 
 @dataclass(frozen=True)
@@ -60,8 +63,10 @@ class UnplannableError(Exception):
 class GridAnalysis:
     """A workload's graph, shapes and depths, which all its `Coarsening`s share."""
 
-    def __init__(self, workload: Workload) -> None:
-        self.workload, self.graph = workload, Graph(workload.model)
+    def __init__(self, workload: Workload, in_blocks: bool = False) -> None:
+        self.workload, self.in_blocks = workload, in_blocks
+        self.graph = reach.graph_of(workload) if in_blocks else Graph(workload.model)
+        self.outer = reach.free_operations(workload.model)
         self.shapes: list[Any] = sample_shapes(self.graph, workload)
         self.readers: dict[int, list[Node]] = defaultdict(list)
         self.depths: dict[Node, int] = {}
@@ -70,7 +75,7 @@ class GridAnalysis:
         for node in self.graph.nodes:
             for value_id in node.inputs:
                 self.readers[value_id].append(node)
-            self.depths[node] = max(behind[value_id] for value_id in node.inputs)
+            self.depths[node] = max((behind[value_id] for value_id in node.inputs), default=0)
             convolves = spatial.family(node.operation) == "convolution"
             if convolves:
                 self.convolutions.append(node)
@@ -125,7 +130,9 @@ class Coarsening:
             sizes = [analysis.shapes[value_id] for value_id in node.inputs]
             call = (given, sizes if any(given) else self._is_site(node) and sizes)
             if id(node.operation) not in seen:
-                seen[id(node.operation)] = call, self._plan(node, given)
+                seen[id(node.operation)] = call, self._plan(node, given) if given else None
+                if id(node.operation) in self.edits.keys() - analysis.outer:
+                    self._fit_into_block(node, given)
             earlier, grid = seen[id(node.operation)]
             if earlier != call:
                 raise UnplannableError  # a shared layer would need two different repairs
@@ -136,6 +143,39 @@ class Coarsening:
         causal = any(node.operation.padding == "causal" for node in analysis.convolutions)
         if not self.sites or (causal and (self.upsampled or pooling.moved)):
             raise UnplannableError  # upsampling would leak later time steps into earlier ones
+
+    def _fit_into_block(self, node: Node, given: list[Grid | None]) -> None:
+        """No graph will build the edit's layers, so it must say what they get."""
+        if len(node.arguments[0]) != 1 or node.inputs != value_ids_in(node.arguments[0]):
+            raise UnplannableError  # its tensors may come in another order than the node's
+        is_layer = isinstance(node.operation, keras.Layer)
+        if not (is_layer and is_stock(node.operation)) or id(node.operation) in self.tied:
+            raise UnplannableError  # a saved model could not make it again
+        shapes = []
+        for value_id, grid in zip(node.inputs, given, strict=True):
+            shape = list(self.analysis.shapes[value_id][1:])
+            if grid and grid.flattened:
+                shape = [math.prod(grid.flattened[1])]
+            elif grid:
+                channels = shape[self.channel_axis - 1]
+                shape = (
+                    [channels, *grid.sizes] if self.channel_axis == 1 else [*grid.sizes, channels]
+                )
+            shapes.append((None, *shape))
+        self.edits[id(node.operation)] = replace(self.edits[id(node.operation)], shapes=shapes)
+
+    def _code(self, node: Node, given: list[Grid | None]) -> Grid | None:
+        """For the code between a block's layers, before which nothing can be put."""
+        grid, *others = {each for each in given if each}
+        on_grid = [each is not None for each in given]
+        sizes = self._sizes(node.inputs[on_grid.index(True)])
+        if others or grid.pads or grid.flattened:
+            raise UnplannableError
+        is_whole = grid.sizes == _divide(sizes, grid.factors)
+        stays = block_code.follow(node.operation, on_grid, self.channel_axis, may_reduce=is_whole)
+        if stays is None or (stays and self.analysis.is_output(node)):
+            raise UnplannableError
+        return grid if stays else None
 
     def _save(self, per_sample: float) -> None:
         self.saved += per_sample * self.analysis.workload.batch_size
@@ -150,7 +190,8 @@ class Coarsening:
     def _family(self, node: Node) -> str | None:
         """The kind of repair that the layer needs, if it can have one."""
         layer = node.operation
-        kind = spatial.family(layer)
+        if (kind := spatial.family(layer)) is None:
+            return None
         data_format = getattr(layer, "data_format", self.data_format)
         if data_format != self.data_format and kind != "flatten":
             return None
@@ -192,6 +233,8 @@ class Coarsening:
                 )
         if grid is None and not any(given):
             return None
+        if isinstance(layer, Fragment):
+            return self._code(node, given)
         if grid and getattr(layer, "weights", None):
             self.blur += max(grid.factors) - 1
         if grid and grid.flattened:
@@ -299,7 +342,7 @@ class Coarsening:
                 ]
                 fits = [length - w.size + 1 for length, w in zip(grid.sizes, windows, strict=True)]
                 sizes = _divide(fits, strides)
-        new = edit.remake(
+        new = remake(
             layer,
             padding=padding,
             strides=strides,
@@ -317,7 +360,7 @@ class Coarsening:
             window = Window(size, stride, 1, overhang // 2 if same else 0)
             matrices.append(resample.tap_matrix(resample.offsets(window, factor, factor), window))
             sizes.append(length * stride + (0 if same else overhang))
-        new = edit.remake(layer)
+        new = remake(layer)
         self._carry_kernel(node, new, matrices)
         return [new], Grid(grid.factors, tuple(sizes))
 
@@ -338,7 +381,7 @@ class Coarsening:
         if max(*window, *strides) == 1:
             new = keras.layers.Identity(name=layer.name, dtype=layer.dtype_policy.name)
         else:
-            new = edit.remake(layer, pool_size=window, strides=strides, padding="same")
+            new = remake(layer, pool_size=window, strides=strides, padding="same")
         return [new], Grid(factors, _divide(grid.sizes, strides))
 
     def _padding(self, node: Node, grid: Grid) -> tuple[list[Any], Grid]:
@@ -373,7 +416,7 @@ class Coarsening:
         return [node.operation], replace(grid, flattened=flattened)
 
     def _dense(self, node: Node, grid: Grid) -> None:
-        layer, new, shapes = node.operation, edit.remake(node.operation), grid.flattened
+        layer, new, shapes = node.operation, remake(node.operation), grid.flattened
         if id(layer) in self.tied or shapes is None:
             raise UnplannableError
         self.carries.append(Carry(layer, new, layer.units, lambda k: resample.sum_rows(k, *shapes)))

@@ -7,17 +7,17 @@ outputs.
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from shrink.ir import edit, probe
+from shrink.ir import edit, faithful, probe, reach
 from shrink.ir.shapes import sample_shapes
 from shrink.ir.weights import TRAINING_COPIES, all_have_values, copy_small, worth_carrying
 from shrink.ir.workload import Workload
 from shrink.pass_api import Alternatives, Declined, ModelPass, Rewrite
-from shrink.runtime.analysis.graph import Graph
+from shrink.runtime.analysis.graph import Node
 
 from . import factor
 from .pairs import Factorable, factorable
@@ -65,6 +65,9 @@ class LowRank(ModelPass):
     tier = "structural"
     after = ("early-pool",)
 
+    def why_not_with_own_step(self, workload: Workload) -> str:
+        return edit.obstacle(workload) or ""
+
     def propose(self, workload: Workload) -> Alternatives | Declined:
         if reason := edit.obstacle(workload):
             return Declined(reason)
@@ -73,19 +76,25 @@ class LowRank(ModelPass):
         found = {n: c for n, c in found.items() if c.highest_rank >= _LOWEST_RANK}
         if not found:
             return Declined("no Dense, Embedding, EinsumDense or 1x1 convolution is large enough")
-        tied = edit.tied_layers(workload.model, workload)
+        tied = edit.tied_layers(workload)
         found = {n: c for n, c in found.items() if id(c.form.layer) not in tied}
         if not found:
             return Declined("the large weights are tied to other layers, which need them whole")
         found = {n: c for n, c in found.items() if c.form.keeps_its_rules}
         if not found:
             return Declined("the large layers' regularizers or constraints do not hold for factors")
+        forms = {name: c.form for name, c in found.items()}
+        kept = faithful.unreplaceable(
+            workload, list(found), lambda name: forms[name].pair(_LOWEST_RANK, "factor")
+        )
+        if not (found := {n: c for n, c in found.items() if n not in kept}):
+            return Declined(faithful.why_none(kept))
         largest = max(c.size for c in found.values())
         found = {n: c for n, c in found.items() if c.size >= _SMALLEST_SHARE * largest}
         rewrites, rank = [], max(c.highest_rank for c in found.values())
         while rank >= _LOWEST_RANK:
             ranks = {name: rank for name, c in found.items() if rank <= c.highest_rank}
-            rewrites.append(self._rewrite(found, ranks))
+            rewrites.append(self._rewrite(found, ranks, faithful.note_on(kept)))
             rank = min(rank - 1, round(rank * _STEP))
         return Alternatives(rewrites)
 
@@ -106,7 +115,7 @@ class LowRank(ModelPass):
             for name, c in found.items()
         }
         edits = {id(found[name].form.layer): edit.Edit(pair) for name, pair in pairs.items()}
-        model = edit.rebuild(workload.model, edits)
+        result = edit.rewritten(workload, edits)
         for name, candidate in found.items():
             layer, (first, second) = candidate.form.layer, pairs[name]
             sources = [candidate.form.kernel, *layer.weights]  # both factors follow the kernel
@@ -116,34 +125,41 @@ class LowRank(ModelPass):
                 copy_small(getattr(second, "bias", None), getattr(layer, "bias", None))
             if name in spectra:
                 _assign(candidate.form, pairs[name], spectra.pop(name), ranks[name])
-        return replace(workload, model=model)
+        return result
 
     def describe(self, before: Workload, after: Workload, rewrite: Rewrite) -> Rewrite:
         found, factored = _candidates(before), _candidates(after)
         ranks = {name: factored[name].form.matrix.shape[0] for name in rewrite.layers}
-        return self._rewrite(found, ranks)
+        return self._rewrite(found, ranks, rewrite.settings.get("note", ""))
 
-    def _rewrite(self, found: dict[str, _Candidate], ranks: dict[str, int]) -> Rewrite:
+    def _rewrite(self, found: dict[str, _Candidate], ranks: dict[str, int], note: str) -> Rewrite:
         listed = [f"{name} at rank {rank}" for name, rank in ranks.items()]
         if len(listed) > 4:
             low, high = min(ranks.values()), max(ranks.values())
             listed = [f"{len(ranks)} layers at rank {low}" + (f" to {high}" if high > low else "")]
         before = sum(found[name].size for name in ranks)
         after = sum(found[name].span * rank for name, rank in ranks.items())
-        summary = f"Factors {', '.join(listed)}: {before:,} weights become {after:,}."
-        return Rewrite(self.name, self.tier, tuple(ranks), summary, {"ranks": ranks})
+        summary = f"Factors {', '.join(listed)}: {before:,} weights become {after:,}.{note}"
+        settings = {"ranks": ranks, "note": note} if note else {"ranks": ranks}
+        return Rewrite(self.name, self.tier, tuple(ranks), summary, settings)
 
 
 def _candidates(workload: Workload) -> dict[str, _Candidate]:
-    graph = Graph(workload.model)
+    graph = reach.graph_of(workload)
     shapes = sample_shapes(graph, workload)
-    found: dict[int, tuple[str, _Candidate]] = {}
+    names = {layer: name for name, layer in reach.named_layers(workload).items()}
+    found: dict[str, _Candidate] = {}
     for node in graph.nodes:
-        if form := factorable(node.operation, len(shapes[node.inputs[0]])):
-            _, candidate = found.setdefault(id(form.layer), (node.name, _Candidate(form, 0)))
+        if node.operation in names and (form := _form_of(node, shapes)):
+            candidate = found.setdefault(names[form.layer], _Candidate(form, 0))
             made = probe.elements(shapes[node.outputs[0]])
             candidate.vectors += workload.batch_size * max(1, made // form.matrix.shape[1])
-    return dict(found.values())
+    return found
+
+
+def _form_of(node: Node, shapes: list[Any]) -> Factorable | None:
+    """A block may call a layer on a constant, which is then not among the node's inputs."""
+    return factorable(node.operation, len(shapes[node.inputs[0]])) if node.inputs else None
 
 
 def _is_carried(workload: Workload, candidate: _Candidate) -> bool:
@@ -171,11 +187,11 @@ def _layer_inputs(workload: Workload, carried: dict[str, _Candidate]) -> dict[st
     seen: dict[str, list[Any]] = defaultdict(list)
     if not all_have_values(workload.model):
         return seen
-    graph, rng = Graph(workload.model), np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     names = {id(c.form.layer): name for name, c in carried.items()}
     batches = list(probe.micro_batches(workload, rows=_SAMPLE_ROWS, most=32))
     for inputs in batches:
-        for node, values in probe.run(graph, inputs):
+        for node, values in probe.run_opened(workload, inputs):
             if name := names.get(id(node.operation)):
                 form = carried[name].form
                 vectors = _as_vectors(form, np.asarray(values[node.inputs[0]]))

@@ -13,8 +13,8 @@ from typing import Any
 import keras
 from keras import constraints, layers, regularizers
 
-from shrink.ir.edit import remake
 from shrink.ir.weights import Matrix, is_plain
+from shrink.runtime.clones import remake
 
 _CONVOLUTIONS = (layers.Conv1D, layers.Conv2D, layers.Conv3D)
 _REGULARIZERS = (regularizers.L1, regularizers.L2, regularizers.L1L2)

@@ -79,8 +79,21 @@ def unforeseen_padding(trace: MemoryTrace) -> int:
 
 
 def heap_gaps(trace: MemoryTrace) -> int:
-    """The holes in XLA's one block of temporaries, packed largest first into the tightest gap."""
-    ranked = sorted(trace.buffers, key=lambda b: (-b.bytes, b.start - min(b.end, trace.now)))
+    """The holes in XLA's one block of temporaries, packed largest first into the tightest gap.
+
+    XLA takes the longest-lived of equal sizes first, but may take one that a loop carries after
+    any other. Where such a buffer is among the largest, the opposite order counts too.
+    """
+    usual = sorted(trace.buffers, key=lambda b: b.start - min(b.end, trace.now))
+    most = max((buffer.bytes for buffer in usual), default=0)
+    makers = (value.node for b in usual if b.bytes == most for _, value in b.overwrites)
+    is_unsure = any(node and node.type == "While" for node in makers)
+    height = max(_packed_height(usual), _packed_height(usual[::-1]) if is_unsure else 0)
+    return max(height - max(trace.totals()), 0)
+
+
+def _packed_height(buffers: list[Buffer]) -> int:
+    ranked = sorted(buffers, key=lambda buffer: -buffer.bytes)
     large = [b for b in ranked[:_MOST_PACKED] if b.bytes > _NEGLIGIBLE * ranked[0].bytes]
     placed: list[tuple[int, int, Buffer]] = []
     for index, buffer in enumerate(large):
@@ -91,5 +104,4 @@ def heap_gaps(trace: MemoryTrace) -> int:
                     best, tightest = floor, offset - floor
                 floor = max(floor, offset + other.bytes)
         bisect.insort(placed, (floor if best is None else best, index, buffer))
-    height = max((offset + buffer.bytes for offset, _, buffer in placed), default=0)
-    return max(height - max(trace.totals()), 0)
+    return max((offset + buffer.bytes for offset, _, buffer in placed), default=0)

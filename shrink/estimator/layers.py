@@ -18,6 +18,7 @@ from shrink.pass_api.costs import Chain, LayerProfile, NodeCost
 from shrink.runtime.analysis.graph import Node, ValueRef
 from shrink.runtime.analysis.stock import is_stock
 from shrink.runtime.analysis.traits import takes_batch_statistics
+from shrink.runtime.capture.instructions import Fragment
 from shrink.runtime.memory.allowance import variable_bytes
 from shrink.runtime.scheduling import convolution
 from shrink.runtime.snapshot import Snapshot, gradients_of
@@ -48,7 +49,7 @@ class LayerProfiler:
         self._known: dict[Any, NodeCost] = {}  # `saved` holds positions among a node's values
 
     def profile(self, info: ShapeInfo, batch_size: int, resident_bytes: int) -> LayerProfile:
-        differentiable: set[int] = set()
+        differentiable = set(info.watched)
         for node in info.nodes:
             if _weights(node) or not differentiable.isdisjoint(node.inputs):
                 floats = (v for v in node.outputs if tf.as_dtype(info.specs[v].dtype).is_floating)
@@ -66,13 +67,19 @@ class LayerProfiler:
         )
 
     def _chain(self, info: ShapeInfo, rows: int, differentiable: set[int]) -> Chain:
-        def resized(shape: tuple[int, ...]) -> tuple[int, ...]:
-            by_row = shape and shape[0] % info.rows == 0
+        tensors = info.graph.tensors
+        is_free = all(tensors[value_id].shape[:1] == (None,) for value_id in info.graph.inputs)
+
+        def resized(shape: tuple[int, ...], value_id: int) -> tuple[int, ...]:
+            is_shared = is_free and tensors[value_id].shape[:1] != (None,)  # as a table is
+            by_row = shape and shape[0] % info.rows == 0 and not is_shared
             return (shape[0] // info.rows * rows, *shape[1:]) if by_row else shape
 
         specs = {
             value_id: ValueSpec(
-                resized(spec.shape), spec.dtype, spec.mask_shape and resized(spec.mask_shape)
+                resized(spec.shape, value_id),
+                spec.dtype,
+                spec.mask_shape and resized(spec.mask_shape, value_id),
             )
             for value_id, spec in info.specs.items()
         }
@@ -166,7 +173,10 @@ def _identity(node: Node, inputs: tuple[int, ...]) -> Any:
     )
     layers = keras_api.all_layers(node.operation)
     what: Any = node.operation
-    if len(layers) == 1 and is_stock(what) and not isinstance(what, keras.layers.Lambda):
+    is_alone = len(layers) == 1 or type(what) is keras.layers.MultiHeadAttention
+    if isinstance(what, Fragment):
+        what = what.key
+    elif is_alone and is_stock(what) and not isinstance(what, keras.layers.Lambda):
         settings = {key: value for key, value in what.get_config().items() if key != "name"}
         what = (type(what), json.dumps(settings, default=repr))
     return what, repr(arguments), node.fixed_training

@@ -9,8 +9,8 @@ import tensorflow as tf
 from shrink import card
 from shrink.estimator.profiles import Profile, profile_for
 from shrink.estimator.simulate import Simulation, simulate, without_collection
-from shrink.internals import deferred, inlining, keras_api, tf_api, tf_graphs
-from shrink.ir.assemble import assemble, sparing_inner_optimizers
+from shrink.internals import deferred, keras_api, tf_api, tf_graphs
+from shrink.ir.assemble import assemble, tracing_step
 from shrink.ir.shapes import batch_specs
 from shrink.ir.workload import Workload
 from shrink.runtime.memory.allowance import variable_bytes
@@ -69,9 +69,7 @@ def estimate_step(workload: Workload, schedule: Schedule | None = None) -> Simul
     # A function that is new each time keeps TensorFlow from warning about retracing.
     step = tf.function(_Step(model), autograph=False, jit_compile=profile.xla)
     with (
-        sparing_inner_optimizers(model),
-        deferred.deferred_weights(),
-        inlining.inlining_functions(),
+        tracing_step(model) as optimizers,
         for_kernels_that_unfold(profile.unfolds),
         keras_api.cudnn(profile.device == "gpu", workload.model),
         warnings.catch_warnings(action="ignore"),
@@ -80,7 +78,7 @@ def estimate_step(workload: Workload, schedule: Schedule | None = None) -> Simul
     tf_graphs.forget_custom_gradients(function.graph)
     roles = {
         id(keras_api.storage_of(variable).handle): "optimizer"
-        for optimizer in optimizers_of(model).values()
+        for optimizer in optimizers
         for variable in optimizer.variables
     }
     names = {layer.name for layer in keras_api.all_layers(workload.model)[1:]}

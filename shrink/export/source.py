@@ -13,7 +13,7 @@ from shrink.export.tracing.lookup import takes_text
 from shrink.export.tracing.readers import Readers
 from shrink.export.tracing.sample_text import sample_text
 from shrink.export.tracing.signature import Port, Signature, signature_of, spatial_axes
-from shrink.internals import keras_api
+from shrink.internals import hub, keras_api
 from shrink.ir import wrap
 from shrink.ir.data import Data
 from shrink.ir.samples import random_inputs
@@ -21,6 +21,7 @@ from shrink.ir.strip import strip
 from shrink.ir.workload import Shape
 from shrink.options import Options
 from shrink.read.data.matching import read_data
+from shrink.read.data.preprocessing import load_for, preprocessed_sample
 from shrink.read.files.user_code import read_custom_objects
 from shrink.read.shapes import input_shapes, with_input_shapes
 from shrink.runtime.model import planned_inputs
@@ -84,8 +85,10 @@ def _makes_mask(layer: keras.Layer) -> bool:
 def source_of(model: keras.Model, options: Options) -> Source:
     if not isinstance(model, keras.Model):
         raise InputError(f"Expected a Keras 3 model, but received a {type(model).__name__}.")
-    data, input_shape, notes = options.data, options.input_shape, []
+    data, input_shape, notes = load_for(model, options.data), options.input_shape, []
     rows = None if data is None else read_data(data, model, loss=getattr(model, "loss", None))
+    if hub.preprocesses(model):
+        notes.append("The file takes what the task's preprocessor gives, and does not contain it.")
     if input_shape is None and rows is None and (assumed := _assumed_shapes(model)):
         input_shape = assumed
         shown = " and ".join(map(str, assumed))
@@ -93,10 +96,10 @@ def source_of(model: keras.Model, options: Options) -> Source:
             f"The model has free axes, and was checked and measured on samples of {shown}."
         )
     shapes = input_shapes(model, input_shape, rows)
-    if keras_api.functional(model) is None:
-        signature = _wrapped(model, shapes, rows)
-    else:
-        with keras.saving.custom_object_scope(read_custom_objects(options.custom_objects)):
+    with keras.saving.custom_object_scope(read_custom_objects(options.custom_objects)):
+        if keras_api.functional(model) is None:
+            signature = _wrapped(model, shapes, rows)
+        else:
             signature = signature_of(with_input_shapes(strip(model), shapes))
     if any(getattr(layer, "stateful", False) for layer in keras_api.all_layers(model)):
         notes.append("Stateful layers start every run from the state that they have now.")
@@ -159,6 +162,8 @@ def _assumed_shapes(model: keras.Model) -> list[Shape] | None:
     shapes = [tensor.shape for tensor in model.inputs] if keras_api.functional(model) else []
     if not any(None in shape[1:] for shape in shapes):
         return None
+    if example := preprocessed_sample(model):
+        return list(example.shapes)
     sizes = [_ASSUMED_SIZES.get(len(spatial_axes(shape)), 16) for shape in shapes]
     return [tuple(n or size for n in shape[1:]) for shape, size in zip(shapes, sizes, strict=True)]
 
@@ -177,7 +182,8 @@ def _wrapped(model: keras.Model, shapes: tuple[Shape, ...], data: Data | None) -
         elif len(shapes[0]) == 1 and any(isinstance(x, keras.layers.Embedding) for x in layers):
             dtypes = ["int32"]
     structure = wrap.recorded_dtypes(model, planned)
-    graph = wrap.with_graph(model, wrap.symbolic_inputs(structure, shapes, dtypes, stem="input"))
+    inputs = wrap.symbolic_inputs(structure, shapes, dtypes, stem="input")
+    graph = wrap.with_graph(strip(model), inputs)
     signature = signature_of(graph)
     if isinstance(graph.output, Mapping):
         return signature

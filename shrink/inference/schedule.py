@@ -53,7 +53,9 @@ class Scheduler:
     @functools.cached_property
     def locals(self) -> list[Local | None]:
         graph = self.footprint.graph
-        return [locality(node, graph) for node in graph.nodes]
+        found = (locality(node, graph) for node in graph.nodes)
+        # Strips have no loop that gathers a sample's statistics.
+        return [None if local is None or local.groups else local for local in found]
 
     def plain(self, width: float = 1, rows: int | None = None) -> InferenceSchedule:
         """Without strips. `width` scales the activations: a half in float16."""

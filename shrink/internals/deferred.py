@@ -1,6 +1,7 @@
 """Weights that take no memory until they are needed."""
 
 import contextlib
+import contextvars
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from tensorflow.python.ops import resource_variable_ops
 
 # Smaller variables (counters, seeds, biases) cost nothing, and Keras reads some of them early.
 _DEFERRED_ELEMENTS = 4096
+_deferring = contextvars.ContextVar("deferring", default=False)
 
 
 class _DeferredVariable(resource_variable_ops.UninitializedVariable):
@@ -35,8 +37,16 @@ def deferred_weights() -> Iterator[None]:
         variable.make_initial_value = initial
         return variable
 
-    with tf.variable_creator_scope(create):
-        yield
+    token = _deferring.set(True)
+    try:
+        with tf.variable_creator_scope(create):
+            yield
+    finally:
+        _deferring.reset(token)
+
+
+def is_deferring() -> bool:
+    return _deferring.get()
 
 
 def _keras_variable_behind(initial_value: Any) -> keras.Variable | None:

@@ -93,10 +93,12 @@ def standardize_inputs(model: keras.Model, inputs: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
-def inside_a_call() -> Iterator[None]:
+def inside_a_call(**handed_down: Any) -> Iterator[None]:
     """Layers called here act as parts of a model, and keep their earlier auxiliary losses."""
     outer = global_state.get_global_attribute("current_call_ctx")
-    global_state.set_global_attribute("current_call_ctx", keras_layer.CallContext(entry_layer=None))
+    context = keras_layer.CallContext(entry_layer=None)
+    vars(context).update(handed_down)
+    global_state.set_global_attribute("current_call_ctx", context)
     try:
         yield
     finally:
@@ -183,6 +185,12 @@ def set_own_trainable(layer: keras.Layer, trainable: bool) -> None:
     layer._trainable = trainable
 
 
+def is_checkpoint_state(name: str) -> bool:
+    """Whether tf.train.Checkpoint keeps this attribute. A layer's `_self_attention` is its own."""
+    ours = ("unconditional_", "update_uid", "name_based_", "saveable_", "setattr_", "tracked_")
+    return name.startswith(tuple(f"_self_{each}" for each in ours))
+
+
 def shallow_copy(model: keras.Model, cls: type) -> keras.Model:
     """An instance of `cls` with `model`'s attributes, and none of its traced functions.
 
@@ -200,7 +208,7 @@ def shallow_copy(model: keras.Model, cls: type) -> keras.Model:
     for name, value in state.items():
         if isinstance(value, types.MethodType) and value.__self__ is model:
             state[name] = types.MethodType(value.__func__, clone)
-        elif name.startswith("_self_"):  # what tf.train.Checkpoint follows
+        elif is_checkpoint_state(name):
             state[name] = copy.copy(value)
     state.update(_tracked=list(state["_tracked"]), _inbound_nodes=[], _outbound_nodes=[])
     state["_shrink_sources"] = weakref.WeakSet([model, *state.get("_shrink_sources", ())])

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python import pywrap_tfe
 from tensorflow.python.data.experimental.ops import distribute
-from tensorflow.python.eager import context, record
+from tensorflow.python.eager import context, forwardprop_util, record
 from tensorflow.python.framework import op_def_registry, tensor_util
 from tensorflow.python.framework.ops import get_gradient_function
 from tensorflow.python.ops import control_flow_util
@@ -32,6 +32,15 @@ def xla_update_slice(whole: tf.Tensor, part: tf.Tensor, starts: tf.Tensor) -> tf
 def is_watched(tensor: tf.Tensor) -> bool:
     """Whether a gradient tape would record an operation on `tensor`."""
     return bool(tensor.dtype.is_floating and record.should_record_backprop([tensor]))
+
+
+def is_recording() -> bool:
+    return bool(record.could_possibly_record())
+
+
+def has_tangents(tensors: Sequence[tf.Tensor]) -> bool:
+    """Whether a `tf.autodiff.ForwardAccumulator` follows any of these, or of variables' handles."""
+    return bool(forwardprop_util.pack_tangents(list(tensors)).tangents)
 
 
 def unrecorded() -> contextlib.AbstractContextManager[None]:

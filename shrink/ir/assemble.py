@@ -1,23 +1,27 @@
 """Makes the compiled model that runs a workload by a schedule."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import keras
+import tensorflow as tf
 
-from shrink.internals import keras_api, keras_fit
+from shrink.internals import deferred, inlining, keras_api, keras_fit
+from shrink.internals.patching import Patch
 from shrink.ir.workload import Workload
 from shrink.runtime.analysis.graph import Graph
 from shrink.runtime.analysis.stock import is_stock
-from shrink.runtime.model import copy_of, has_own_compile, with_plan
-from shrink.runtime.optimizers import holding_optimizers, optimizers_of
+from shrink.runtime.model import compile_in_keras, copy_of, has_own_compile, with_plan
+from shrink.runtime.optimizers import holding_optimizers, optimizers_of, untracked
 from shrink.runtime.plan import Plan, Schedule
 from shrink.runtime.signature import describe_inputs
 
+optimizer_apply = Patch(keras.Optimizer, "apply")
+
 
 def plan_for(workload: Workload, schedule: Schedule) -> Plan:
-    counts_nodes = schedule.blocks or schedule.head_rows
+    counts_nodes = (schedule.blocks or schedule.head_rows) and not schedule.calls
     is_called = workload.wraps_call and keras_api.functional(workload.subject) is None
     return Plan(
         schedule,
@@ -55,7 +59,8 @@ def _compile(model: keras.Model, workload: Workload) -> None:
         optimizer = keras_fit.copy_optimizer_settings(workload.loss_scaler, optimizer)
     elif workload.loss_scaling:
         optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
-    model.compile(optimizer, jit_compile=workload.jit_compile, auto_scale_loss=False, **arguments)
+    arguments |= {"jit_compile": workload.jit_compile, "auto_scale_loss": False}
+    compile_in_keras(model, optimizer, **arguments)
 
 
 @contextlib.contextmanager
@@ -72,10 +77,31 @@ def sparing_inner_optimizers(model: keras.Model) -> Iterator[None]:
             vars(part).update(attributes)
 
 
+@contextlib.contextmanager
+def tracing_step(model: keras.Model) -> Iterator[Collection[keras.Optimizer]]:
+    """For a trace of `train_step` that is never run. It builds no optimizer of the user's.
+
+    Gives the optimizers that the trace used in the end, whose variables it does not keep alive.
+    """
+    with sparing_inner_optimizers(model):
+        held = [o for part in keras_api.all_layers(model) for o in optimizers_of(part).values()]
+        used = {id(o): o for each in held for o in (each, getattr(each, "inner_optimizer", each))}
+
+        def apply(original: Any, optimizer: keras.Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+            if id(optimizer) not in used and not optimizer.built:  # such as a global one
+                with tf.init_scope():
+                    used[id(optimizer)] = keras_fit.copy_optimizer_settings(optimizer)
+            return original(used.get(id(optimizer), optimizer), *args, **kwargs)
+
+        with deferred.deferred_weights(), inlining.inlining_functions(), optimizer_apply(apply):
+            yield used.values()
+
+
 def _with_fresh_optimizers(layer: keras.Layer) -> dict[str, Any]:
     known = {id(each): each for each in optimizers_of(layer).values()}
     fresh = {key: keras_fit.copy_optimizer_settings(each) for key, each in known.items()}
-    return dict(keras.tree.map_structure(lambda i: fresh.get(id(i), i), holding_optimizers(layer)))
+    held = untracked(holding_optimizers(layer))
+    return dict(keras.tree.map_structure(lambda item: fresh.get(id(item), item), held))
 
 
 def _fresh_metric(metric: Any) -> Any:

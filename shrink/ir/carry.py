@@ -9,7 +9,7 @@ from shrink.internals import keras_api
 from shrink.runtime.analysis.graph import Graph
 from shrink.runtime.analysis.stock import is_users_attribute
 from shrink.runtime.analysis.traits import leaves
-from shrink.runtime.model import original_class
+from shrink.runtime.model import has_own_step, original_class
 
 # A class with one of these would build its old layers again when it is loaded.
 _CONSTRUCTION = ("__init__", "build", "get_config", "from_config")
@@ -26,6 +26,13 @@ def why_not_rebuilt(model: keras.Model) -> str | None:
         if behaviour := [name for name in overridden if name not in _CONSTRUCTION]:
             return f"it would lose the `{behaviour[0]}` of its class"
     return None
+
+
+def is_sealed(model: keras.Model) -> bool:
+    """Whether a graph's class must stay, with its attributes. It is then edited as a block is."""
+    if not keras_api.is_stock_graph(model):
+        return False
+    return has_own_step(model) or (not _keeps_class(model) and bool(why_not_rebuilt(model)))
 
 
 def carry_over(source: keras.Model, target: keras.Model) -> None:

@@ -5,20 +5,25 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from shrink.internals import deferred, keras_api, keras_fit
+from shrink.internals import keras_api, keras_fit
+from shrink.ir import reach
 from shrink.ir.assemble import assemble_plainly
-from shrink.ir.carry import carry_over, why_not_rebuilt
+from shrink.ir.carry import carry_over, is_sealed, why_not_rebuilt
 from shrink.ir.shapes import batch_specs, output_shapes
 from shrink.ir.workload import Workload
 from shrink.runtime.analysis import stock
 from shrink.runtime.analysis.graph import Graph, Node, pack_outputs
 from shrink.runtime.analysis.tracing import Trace, UntraceableError
-from shrink.runtime.model import copy_of, has_own_step
+from shrink.runtime.clones import is_stock, users_functions
+from shrink.runtime.model import copy_of, has_own_step, without_plan
+from shrink.runtime.substitution import Mark, Refit, Substitution, mark_of, marked
+from shrink.runtime.wrappers import LayerChain, call_through, unwrapped
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,16 @@ class Edit:
     layers: Sequence[Any]
     # Layers for the call's n-th tensor argument to go through first.
     before: Mapping[int, Sequence[keras.Layer]] = field(default_factory=dict)
+    is_clone: bool = False  # it is the original, with another dtype policy
+    # Inside a block: the shapes of its inputs, where other edits change them.
+    shapes: Sequence[tuple[int | None, ...]] = ()
+
+    @property
+    def flat_before(self) -> list[tuple[int, keras.Layer]]:
+        return [(position, layer) for position, layers in self.before.items() for layer in layers]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return call_through(self.flat_before, self.layers, *args, **kwargs)
 
 
 def rebuild(model: keras.Model, edits: Mapping[int, Edit]) -> keras.Model:
@@ -132,38 +147,93 @@ def _input_like(model: keras.Model, tensor: Any, old: Any, new: Any) -> keras.Ke
     return keras.layers.InputLayer.from_config(config).output
 
 
+def rewritten(
+    workload: Workload, edits: Mapping[int, Edit], refits: Mapping[keras.Layer, Refit] | None = None
+) -> Workload:
+    """As `rebuild`, also for the layers inside blocks, and with `refits` of the blocks."""
+    model, substitution = workload.model, Substitution(inner_layers(workload, edits), refits)
+    if is_sealed(model):
+        model = copy_of(substitution(without_plan(model)))
+    else:
+        blocks = [each for each in reach.outer_layers(model) if substitution(each) is not each]
+        model = rebuild(model, {id(b): Edit([substitution(b)]) for b in blocks} | dict(edits))
+    own_step = None if workload.own_step is None else _called(workload, model)
+    return dataclasses.replace(workload, model=model, own_step=own_step)
+
+
+def _called(workload: Workload, model: keras.Model) -> keras.Model:
+    """The model whose `call` a graph like the workload's runs."""
+    return model.layers[-1] if workload.wraps_call else model
+
+
+def inner_layers(workload: Workload, edits: Mapping[int, Edit]) -> dict[keras.Layer, keras.Layer]:
+    """For each edited layer inside a block, the one built layer that takes its place."""
+    graph, outer = reach.graph_of(workload), reach.free_operations(workload.model)
+    theirs, found = set(keras_api.all_layers(workload.model)), {}
+    for node in graph.nodes:
+        old, edit = node.operation, edits.get(id(node.operation))
+        if edit is None or id(old) in outer or old in found:
+            continue
+        new, mark = edit.layers[0], mark_of(old)
+        if edit.is_clone:
+            marked(unwrapped(new), mark._replace(policy=True))
+        else:
+            if not all(layer.built for layer in (*edit.layers, *chain(*edit.before.values()))):
+                _build(edit, node, graph)
+            # A mark must not land on a layer of the given model, which may have moved here.
+            if len(edit.layers) > 1 or edit.flat_before or new in theirs:
+                new = LayerChain.replacing(old, edit.layers, edit.flat_before)
+            inherited = _inherited(old, edit.layers)
+            marked(new, Mark(mark.replacements + 1, mark.policy, inherited=inherited))
+        found[old] = new
+    return found
+
+
+def _build(edit: Edit, node: Node, graph: Graph) -> None:
+    old = graph.tensors_of(node.inputs)
+    shapes = edit.shapes or [(None, *tensor.shape[1:]) for tensor in old]
+    new = [keras.KerasTensor(shape, t.dtype) for shape, t in zip(shapes, old, strict=True)]
+    args, kwargs = node.bind(dict(zip(node.inputs, new, strict=True)))
+    edit(*args, **kwargs)
+
+
+def _inherited(old: keras.Layer, layers: Sequence[keras.Layer]) -> tuple[str, ...]:
+    """The functions that `layers` have from the layer that the block itself builds."""
+    mark = mark_of(old)
+    return tuple(
+        key
+        for key, function in users_functions(old).items()
+        if key in mark.inherited or not mark.replacements
+        if all(users_functions(layer).get(key, function) is function for layer in layers)
+    )
+
+
 def obstacle(workload: Workload) -> str | None:
     """Why the layers of the workload's model cannot be replaced, if they cannot."""
     model = workload.model
-    if workload.own_step is not None or has_own_step(model):
-        return "the model has its own train_step or the like, which may use its layers directly"
+    has_step = workload.own_step is not None or has_own_step(model)
+    if has_step and workload.own_step is not _called(workload, model):
+        return "the model has its own train_step, and no `call` whose outputs could be compared"
     if not keras_api.is_stock_graph(model):
         return "the model has its own call, which would go on using the old layers"
-    nodes = Graph(model).nodes
+    nodes = reach.graph_of(workload).nodes
     if len(nodes) == 1 and isinstance(nodes[0].operation, keras.Model):
-        return "the model is subclassed, so its layers cannot be replaced from outside"
-    reason = why_not_rebuilt(model)
+        return "the model is subclassed, and no layer could be reached in its call"
+    reason = None if is_sealed(model) else why_not_rebuilt(model)
     return reason and f"the model would have to be rebuilt, and {reason}"
 
 
-def named_layers(model: keras.Model) -> dict[str, keras.Layer]:
-    """Each layer once, by the name of its first call: `dense`, or `base/dense` when nested."""
-    first: dict[int, Node] = {}
-    for node in Graph(model).nodes:
-        if isinstance(node.operation, keras.Layer):
-            first.setdefault(id(node.operation), node)
-    return {node.name: node.operation for node in first.values()}
+def tied_layers(workload: Workload, *, with_loss: bool = True) -> set[int]:
+    """The ids of the layers that share a weight with another layer, or with a block's own code.
 
-
-def tied_layers(model: keras.Model, workload: Workload | None = None) -> set[int]:
-    """The ids of the layers that use a weight which another layer uses too.
-
-    With `workload`, its loss and metrics count as another layer.
+    `with_loss`, the loss and the metrics count as another layer.
     """
-    graph = Graph(model)
-    uses: dict[int, set[int]] = {0: _scoring_weights(workload) if workload else set()}
-    for node in graph.nodes:
-        if id(node.operation) not in uses and isinstance(node.operation, keras.Layer):
+    graphs = [reach.graph_for(workload, reach.batch_shapes(workload), m) for m in (True, False)]
+    uses: dict[int, set[int]] = {0: _scoring_weights(workload) if with_loss else set()}
+    for graph, node in ((each, node) for each in graphs for node in each.nodes):
+        if not isinstance(node.operation, keras.Layer):
+            uses[0].update(id(variable.value) for variable in node.variables)
+        elif id(node.operation) not in uses:
             used = [weight.value for weight in node.operation.weights]
             if not is_stock(node.operation):
                 # A closure reaches another layer's weight without Keras knowing of it.
@@ -171,7 +241,8 @@ def tied_layers(model: keras.Model, workload: Workload | None = None) -> set[int
                 used += traced.variables if traced else ()
             uses[id(node.operation)] = set(map(id, used))
     users = Counter(weight for weights in uses.values() for weight in weights)
-    return {layer for layer, weights in uses.items() if any(users[w] > 1 for w in weights)}
+    tied = {layer for layer, weights in uses.items() if any(users[w] > 1 for w in weights)}
+    return tied | reach.held_twice(workload)
 
 
 def _scoring_weights(workload: Workload) -> set[int]:
@@ -197,15 +268,6 @@ def _scoring_weights(workload: Workload) -> set[int]:
     except UntraceableError:
         return {id(weight.value) for weight in model.weights}
     return {*(id(variable.value) for variable in trace.variables), *map(id, trace.raw_variables)}
-
-
-def is_stock(layer: keras.Layer) -> bool:
-    """Whether `layer` runs no code of the user's."""
-    return all(
-        type(inner).__module__.startswith(("keras.", "shrink.runtime."))
-        and not isinstance(inner, keras.layers.Lambda)
-        for inner in keras_api.all_layers(layer)
-    )
 
 
 def trace_call(node: Node, graph: Graph, layer: Any = None) -> Any:
@@ -238,72 +300,6 @@ def name_maker(model: keras.Model) -> Callable[[str], str]:
         return name
 
     return make
-
-
-def remake(layer: keras.Layer, **changes: Any) -> keras.Layer:
-    """An unbuilt stock layer like `layer`, which keeps the user's activation and the like."""
-    config = layer.get_config()
-    for key in config:
-        if key.endswith(("activation", "_initializer", "_regularizer", "_constraint")):
-            config[key] = getattr(layer, key, config[key])
-    return type(layer)(**{**config, **changes})
-
-
-def with_policy(layer: keras.Layer, policy: str) -> keras.Layer | None:
-    """A clone of `layer` over the same memory with another dtype policy. None if it has none.
-
-    The clone is made from its config, as loading would make it, so the policy survives saving.
-    """
-    try:
-        with deferred.deferred_weights():
-            if type(layer).__module__.startswith("keras.") and not keras_api.all_layers(layer)[1:]:
-                clone = remake(layer, dtype=policy)
-            else:
-                known = {type(inner).__name__: type(inner) for inner in keras_api.all_layers(layer)}
-                with keras.saving.custom_object_scope(known):
-                    clone = type(layer).from_config(_set_policy(layer.get_config(), policy))
-            if not clone.built and (shapes := layer.get_build_config()):
-                clone.build_from_config(shapes)
-    except Exception:  # the user's get_config and constructor may raise anything
-        return None
-    if clone.dtype_policy.name != policy or _outline(clone) != _outline(layer):
-        return None
-    for ours, theirs in zip(keras_api.all_layers(clone), keras_api.all_layers(layer), strict=True):
-        keras_api.set_own_trainable(ours, theirs.trainable)
-    stock.decline_cudnn(clone, stock.without_cudnn(layer))
-    for ours, theirs in zip(clone.variables, layer.variables, strict=True):
-        keras_api.share_storage(ours, theirs)
-        ours.trainable = theirs.trainable
-        ours.regularizer, ours.constraint = theirs.regularizer, theirs.constraint
-    return clone
-
-
-def _set_policy(config: dict[str, Any], policy: str) -> dict[str, Any]:
-    def visit(value: Any) -> Any:
-        if isinstance(value, list):
-            return [visit(item) for item in value]
-        if not isinstance(value, dict):
-            return value
-        is_layer = "dtype" in value and "trainable" in value
-        return {k: policy if is_layer and k == "dtype" else visit(v) for k, v in value.items()}
-
-    return {**visit(config), "dtype": policy}
-
-
-def _outline(layer: keras.Layer) -> list[Any]:
-    """What a faithful copy has in common with `layer`. A config may leave settings out."""
-    outline: list[Any] = [(tuple(v.shape), v.dtype) for v in layer.variables]
-    for inner in keras_api.all_layers(layer):
-        settings = {} if is_stock(inner) else vars(inner)
-        plain = {
-            key: value
-            for key, value in settings.items()
-            if isinstance(value, int | float | str)
-            and key[0] != "_"
-            and key not in ("name", "built")
-        }
-        outline.append((type(inner), plain))
-    return outline
 
 
 def own_weights(model: keras.Model, original: keras.Model) -> list[keras.Variable]:

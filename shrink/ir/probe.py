@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from shrink.internals import keras_api
+from shrink.ir import reach
 from shrink.ir.shapes import sample_shapes
 from shrink.ir.workload import Workload
 from shrink.runtime.analysis.graph import Graph, Node
@@ -24,7 +25,7 @@ def elements(shape: Sequence[int | None]) -> int:
 
 def micro_batch_rows(workload: Workload) -> int:
     """The rows in one micro-batch of a probe. 0 where even one row is too large to probe."""
-    largest = max(map(elements, sample_shapes(Graph(workload.model), workload)))
+    largest = max(map(elements, sample_shapes(reach.graph_of(workload), workload)))
     if largest > _LARGEST_SAMPLE:
         return 0
     if fixed := fixed_rows(workload.model):
@@ -68,6 +69,15 @@ def run(
         for value_id in node.inputs:
             if last_use[value_id] is node and value_id not in graph.outputs:
                 values.pop(value_id, None)
+
+
+def run_opened(
+    workload: Workload, inputs: Sequence[np.ndarray], training: bool = False
+) -> Iterator[tuple[Node, dict[int, Any]]]:
+    """As `run`, also through the layers inside blocks."""
+    pairs = zip(inputs, workload.model.inputs, strict=True)
+    shapes = [(*array.shape, 1)[: tensor.ndim] for array, tensor in pairs]
+    return run(reach.graph_for(workload, shapes, training), inputs, training)
 
 
 def outputs(model: keras.Model, batches: Sequence[Sequence[np.ndarray]]) -> list[np.ndarray]:

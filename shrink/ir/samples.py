@@ -25,6 +25,8 @@ def random_inputs(
             arrays.append(_random_text(model, (rows, *shape), rng))
             continue
         size, vocabulary = (rows, *shape), min(_vocabularies(model, tensor), default=None)
+        if tensor.name == "mask_positions":  # KerasHub's, which reach a table but index a sequence
+            vocabulary = None
         if vocabulary or not keras.backend.is_float_dtype(tensor.dtype):
             pixels = tensor.dtype == "uint8"
             values: Any = rng.integers(vocabulary or (256 if pixels else 2), size=size)

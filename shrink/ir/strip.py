@@ -6,10 +6,16 @@ import keras
 import numpy as np
 
 from shrink.internals import deferred, keras_api
-from shrink.ir.edit import Edit, rebuild, with_policy
+from shrink.ir import carry
+from shrink.ir.edit import Edit, rebuild
+from shrink.runtime.clones import with_policy
 from shrink.runtime.layers import Int8ConvTranspose, Int8Dense, Int8Embedding, Int8Layer
 from shrink.runtime.memory import donation
-from shrink.runtime.model import plan_of, without_plan
+from shrink.runtime.model import copy_of, plan_of, with_plan, without_plan
+from shrink.runtime.plan import Plan
+from shrink.runtime.records import records_of
+from shrink.runtime.substitution import Mark, Refit, Substitution, mark_of, marked, walk
+from shrink.runtime.wrappers import LayerChain, unwrapped
 
 
 def strip(model: keras.Model) -> keras.Model:
@@ -18,28 +24,61 @@ def strip(model: keras.Model) -> keras.Model:
     A model in which there is nothing to change is returned as it is.
     """
     donation.check_weights(model)
-    model = without_plan(model)
-    if not keras_api.is_stock_graph(model):
-        return model
-    edits = _edits(model)
-    return rebuild(model, edits) if edits else model
+    plan, model = plan_of(model), without_plan(model)
+    is_sealed = carry.is_sealed(model) and bool(records_of(model))
+    is_graph = keras_api.is_stock_graph(model) and not is_sealed
+    substitution = _inside_blocks(model)
+    if is_graph and (edits := _edits(model, substitution)):
+        model = rebuild(model, edits)
+    elif not is_graph and substitution(model) is not model:
+        model = copy_of(substitution(model))
+    if records_of(model):  # its classes build other layers, so only a plan can store these
+        return with_plan(model, Plan(inputs=plan.inputs if plan else None))
+    return model
 
 
-def _edits(model: keras.Model) -> dict[int, Edit]:
+def _edits(model: keras.Model, substitution: Substitution) -> dict[int, Edit]:
     edits: dict[int, Edit] = {}
     for layer in model.layers:
         stock = None
         if plan_of(layer):
             stock = strip(layer)
         elif keras_api.is_stock_graph(layer):
-            edits |= _edits(layer)
-        elif isinstance(layer, Int8Layer):
-            stock = _dequantized(layer)
-        elif layer.compute_dtype != layer.variable_dtype == "float32":
-            stock = with_policy(layer, "float32")
+            edits |= _edits(layer, substitution)
+        elif substitution(layer) is not layer:
+            stock = substitution(layer)
+        else:
+            stock = _in_float32(layer)
         if stock is not None:
             edits[id(layer)] = Edit([stock])
     return edits
+
+
+def _inside_blocks(model: keras.Model) -> Substitution:
+    """Undoes the marked changes, as far as they are changes of dtype."""
+    replacements, refits = {}, {}
+    for _, part in walk(model):
+        layer = unwrapped(part)
+        mark, is_int8 = mark_of(layer), isinstance(layer, Int8Layer)
+        if mark.block_policy:
+            refits[layer] = Refit("float32")
+        elif (mark.policy or is_int8) and (stock := _in_float32(layer)):
+            count = max(0, mark.replacements - is_int8)  # it becomes the layer that it replaced
+            kept = Mark(count, inherited=mark.inherited) if count else Mark()
+            replacements[part] = marked(stock, kept)
+    return Substitution(replacements, refits)
+
+
+def _in_float32(layer: keras.Layer) -> keras.Layer | None:
+    """None if it is so already."""
+    if isinstance(layer, Int8Layer):
+        return _dequantized(layer)
+    if type(layer) is LayerChain:
+        steps = [_in_float32(step) or step for step in map(unwrapped, layer.steps)]
+        before = [_in_float32(each) or each for each in layer.before]
+        return LayerChain.replacing(layer, steps, list(zip(layer.positions, before, strict=True)))
+    is_mixed = layer.compute_dtype != layer.variable_dtype == "float32"
+    return with_policy(layer, "float32") if is_mixed else None
 
 
 def _dequantized(layer: Int8Layer) -> keras.Layer:

@@ -73,6 +73,9 @@ def sample_batch(workload: Workload) -> Any:
     else:
         inputs, targets = random_inputs(workload.model, workload.input_shapes, len(rows)), None
         pad_some_rows(workload.model, inputs)
+        if data is None:  # a task's preprocessor makes sample weights
+            specs = workload.weight_specs or ()
+            weights = [each and np.ones((len(rows), *each[0]), each[1]) for each in specs]
     return pack_batch(workload, inputs, targets or _random_targets(workload), weights)
 
 

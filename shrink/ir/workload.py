@@ -46,6 +46,7 @@ class Workload:
     # For `own_step`: the data's columns, in the structure in which `fit` would hand them over.
     step_data: Any = None
     card: Card | None = None  # the GPU, where it is in sight or was named
+    own_loop: bool = False  # the user calls the model under a tape, and not its `train_step`
 
     @property
     def has_graph(self) -> bool:

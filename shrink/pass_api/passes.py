@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar
@@ -69,9 +68,7 @@ class SchedulePass(Pass, ABC):
         """Say where the pass is legal and what it would cost, by positions in `shapes.nodes`."""
 
     def why_not_with_own_step(self, workload: Workload) -> str:
-        if workload.has_graph:  # the step calls the model, which runs its blocks
-            return ""
-        return "the model has its own training step and its own `call`"
+        return ""  # the step calls the model or its parts, which run their blocks
 
     def obstacles(self, workload: Workload, shapes: ShapeInfo) -> Iterable[str]:
         """Sentences about code of the user's that holds this pass back."""
@@ -87,13 +84,16 @@ def why_not_editable(workload: Workload) -> str:
 
 def replace_layers(workload: Workload, layers: Mapping[str, Sequence[keras.Layer]]) -> Workload:
     """The workload with each named layer replaced by others, which are called one after another."""
-    from shrink.ir import edit  # it loads TensorFlow
+    from shrink.ir import edit, faithful, reach  # they load TensorFlow
 
     if reason := why_not_editable(workload):
         raise ValueError(f"Its layers cannot be replaced: {reason}.")
-    named = edit.named_layers(workload.model)
+    named = reach.named_layers(workload)
     edits = {id(named[name]): edit.Edit(new) for name, new in layers.items()}
-    return dataclasses.replace(workload, model=edit.rebuild(workload.model, edits))
+    result = edit.rewritten(workload, edits)
+    if fault := faithful.fault_of(workload, edits):
+        raise ValueError(f"Its layers cannot be replaced: {fault.reason}.")
+    return result
 
 
 class PassError(ShrinkError):

@@ -35,8 +35,8 @@ def nothing_fits(
         lines.append(f"With {', '.join(best.passes)} it takes {_described(after)}")
     lines.append(f"The smallest budget within reach is {format_budget(smallest)}.")
     lines += obstacles(manager)
-    reasons = {manager.excluded[name] for name in manager.kept_from_own_step}
-    lines += [f"Passes were left out because {reason}." for reason in sorted(reasons)]
+    left_out = sorted(manager.kept_from_own_step)
+    lines += [f"{name} was left out because {manager.excluded[name]}." for name in left_out]
     if options.passes is not None and (others := manager.passes.keys() - set(options.passes)):
         lines.append(f"These passes were not chosen: {', '.join(sorted(others))}.")
     return BudgetError("\n".join(lines), smallest)

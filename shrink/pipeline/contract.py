@@ -72,8 +72,10 @@ def check_result(rewrite: Rewrite, given: Workload, result: Workload) -> None:
     name = rewrite.name
     check_type(name, "apply", result, Workload)
     check_type(name, "apply", result.model, keras.Model)
+    follows = given.own_step is not None and result.own_step in (result.model, *result.model.layers)
+    may_change = (*_MAY_CHANGE, "own_step") if follows else _MAY_CHANGE
     for field in (field.name for field in dataclasses.fields(Workload)):
-        if field not in _MAY_CHANGE and getattr(result, field) is not getattr(given, field):
+        if field not in may_change and getattr(result, field) is not getattr(given, field):
             raise PassError(name, f"changed the workload's {field}.")
     with running(name):
         old, new = _signature(given.model), _signature(result.model)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from dataclasses import replace
 
 import tensorflow as tf
 
@@ -93,7 +94,11 @@ class CostModel:
         if (key := (variant, approximate, tuple(options))) not in self._candidates:
             rows, resident = variant.workload.batch_size, self.resident_bytes(stack)
             profile = self._profiler.profile(variant.shapes, rows, resident)
-            self._candidates[key] = list_candidates(profile, options, approximate)
+            found = list_candidates(profile, options, approximate, not variant.workload.own_loop)
+            self._candidates[key] = [
+                replace(each, schedule=each.schedule.counting(variant.shapes.calls))
+                for each in found
+            ]
         return self._candidates[key]
 
 

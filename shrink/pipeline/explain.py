@@ -17,6 +17,7 @@ from shrink.planner.ownership import only
 from shrink.read.frontend import Job
 from shrink.reporting.accounting import SkippedPass, Stage, applied_passes
 from shrink.reporting.contents import FORMAT, ReportData, memory_of
+from shrink.runtime.model import plan_of
 from shrink.runtime.plan import Allowance
 from shrink.validate.results import AppliedPlan, Validation
 
@@ -67,6 +68,12 @@ def warnings_on(
 ) -> list[str]:
     found = [*what_was_lost(job.opened.model, model), *job.alerts]
     found += card.alerts(budget, plan.workload.card) + (validation.unchecked if validation else [])
+    how = plan_of(model)
+    if plan.workload.own_loop and how and (how.loss_scaling or how.compact_optimizer):
+        found.append(
+            "This plan changed the optimizer. In your loop, train with the result's `optimizer`, "
+            "and pass the loss through its `scale_loss`."
+        )
     if validation and validation.summary["quality"]:
         return found
     return found + [

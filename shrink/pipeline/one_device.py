@@ -10,9 +10,12 @@ import keras
 import tensorflow as tf
 
 from shrink.internals import deferred, keras_api, keras_fit
+from shrink.ir.carry import is_sealed
 from shrink.ir.workload import Workload
 from shrink.read.frontend import strategy_of
+from shrink.runtime import records
 from shrink.runtime.analysis import stock
+from shrink.runtime.analysis.graph import Graph
 
 A = ParamSpec("A")
 T = TypeVar("T")
@@ -41,8 +44,24 @@ def undistributed(workload: Workload) -> Workload:
         return workload
     classes = {type(layer).__name__: type(layer) for layer in keras_api.all_layers(workload.model)}
     with deferred.deferred_weights(), keras.saving.custom_object_scope(classes):
-        clone = keras.models.clone_model(workload.model, recursive=True)
+        clone = _clone_of(workload.model)
     stock.decline_cudnn(clone, stock.without_cudnn(workload.model))
     optimizer = keras_fit.copy_optimizer_settings(workload.optimizer)
     own_step = workload.own_step and (clone.layers[-1] if workload.wraps_call else clone)
     return dataclasses.replace(workload, model=clone, optimizer=optimizer, own_step=own_step)
+
+
+def _clone_of(model: keras.Model) -> keras.Model:
+    replacements = records.records_of(model)
+    with records.as_built(model):
+        if is_sealed(model):  # `clone_model` would drop its class and its attributes
+            with contextlib.suppress(Exception):  # the user's class may have no config
+                clone = records.restore(type(model).from_config(model.get_config()), replacements)
+                for ours, theirs in zip(_named_parts(clone), _named_parts(model), strict=True):
+                    ours.name = theirs.name  # a plan finds them by these
+                return clone
+        return records.restore(keras.models.clone_model(model, recursive=True), replacements)
+
+
+def _named_parts(model: keras.Model) -> list[keras.Operation]:
+    return [*keras_api.all_layers(model), *(node.operation for node in Graph(model).nodes)]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from shrink.estimator.step import abstract_model
 from shrink.internals import deferred
+from shrink.ir.reach import refusals_of
 from shrink.ir.shapes import ShapeInfo
 from shrink.ir.workload import Workload
 from shrink.options import Options
@@ -118,6 +119,11 @@ class PassManager:
                 yield check_rewrite(self.passes[name], "describe", described, tier)
 
     def obstacles(self) -> Iterator[str]:
+        passes = (each for name, each in self.passes.items() if name not in self.excluded)
+        if any(isinstance(each, SchedulePass) for each in passes):
+            yield from self._root.shapes.refusals
+        else:
+            yield from refusals_of(self.workload)
         for name, each in self.passes.items():
             if isinstance(each, SchedulePass) and name not in self.excluded:
                 shapes = self._root.shapes

@@ -28,14 +28,17 @@ class Candidate:
 
 
 def list_candidates(
-    profile: LayerProfile, proposals: Proposals, approximate: bool
+    profile: LayerProfile, proposals: Proposals, approximate: bool, whole_step: bool = True
 ) -> list[Candidate]:
-    """The first has no option of any pass. The others are all `approximate`, or all exact."""
+    """The first has no option of any pass. The others are all `approximate`, or all exact.
+
+    Without `whole_step`, they only have blocks, which hold in the user's own loop too.
+    """
     low, high = (_under_passes(chain, proposals) for chain in (profile.low, profile.high))
     profile = dataclasses.replace(profile, low=low, high=high)
     plain = StepOption(profile.batch_size, len(high.nodes), profile.update_copies)
     steps = [plain]
-    for name, options in proposals.items():
+    for name, options in proposals.items() if whole_step else ():
         with running(name):
             steps = [form for step in steps for form in (step, *options.steps(profile, step))]
     # Forms of the step whose layers cost the same share a solver.

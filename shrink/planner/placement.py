@@ -45,8 +45,12 @@ class Placement:
         spans = Spans(chain, updates)
         self.costs = StepCosts(profile, rows, spans, Spans(profile.at(0), updates), legal)
         stops = [stop for options in proposals.values() for stop in options.stops]
-        landmarks = [*(stops or [0]), *self._landmarks(pinned)]
-        self.solver = Solver(spans, self._blocks, self._blocks_around, landmarks, self._floor)
+        needed = self._needed_cuts()
+        around_pinned = {cut for index in pinned for cut in (index, index + 1)}
+        landmarks = [*(stops or [0]), *sorted(around_pinned | needed, key=self._weight)]
+        self.solver = Solver(
+            spans, self._blocks, self._blocks_around, landmarks, self._floor, minor=needed
+        )
 
     def _blocks(self, start: int, stop: int) -> Iterator[FirstBlock]:
         return self._first_blocks(
@@ -90,19 +94,19 @@ class Placement:
             yield FirstBlock(live_out, prune(competing))
         yield from alone
 
-    def _landmarks(self, pinned: frozenset[int]) -> list[int]:
-        """Cuts around the nodes that only some blocks may hold, the heaviest first."""
-        spans, nodes = self.costs.spans, self.costs.spans.chain.nodes
-        cuts = {cut for index in pinned for cut in (index, index + 1)}
+    def _needed_cuts(self) -> set[int]:
+        """Those around the nodes that some blocks can only hold alone."""
+        cuts = set[int]()
         for name, options in self._proposals.items():
             with running(name):
-                cuts |= set(options.landmarks(len(nodes)))
+                cuts |= set(options.landmarks(len(self.costs.spans.chain.nodes)))
+        return cuts
 
-        def weight(cut: int) -> float:
-            around = nodes[max(cut - 1, 0) : cut + 1]
-            return spans.live_at_cut[cut] + sum(n.residuals + n.weight_gradients for n in around)
-
-        return sorted(cuts, key=weight, reverse=True)
+    def _weight(self, cut: int) -> float:
+        """Negative, so that the heaviest cut sorts first."""
+        spans = self.costs.spans
+        around = spans.chain.nodes[max(cut - 1, 0) : cut + 1]
+        return -spans.live_at_cut[cut] - sum(n.residuals + n.weight_gradients for n in around)
 
 
 def _checked(name: str, option: BlockOption, start: int, stop: int) -> ParetoPoint:

@@ -8,7 +8,8 @@ the span runs:
 
 A block may hold any point of its own span's front, which is how gradient checkpoints nest. Blocks
 begin and end at a bounded number of cuts, so beyond that number the work grows linearly with the
-nodes.
+nodes. A minor cut only ends the span from the cut before it, and begins that to the next one. So
+there may be any number of those, as around each attention layer of a deep model.
 """
 
 import bisect
@@ -40,7 +41,8 @@ class Solver:
     """A dynamic program over the spans between cuts. It sees only numbers.
 
     `blocks` gives the blocks for a span, and `blocks_around` those that hold a point of its front.
-    `landmarks` are cuts worth having. `floor` is the memory that no schedule saves.
+    `landmarks` are cuts worth having, and `minor` those that must exist, at least as minor ones.
+    `floor` is the memory that no schedule saves.
     """
 
     def __init__(
@@ -50,10 +52,12 @@ class Solver:
         blocks_around: BlocksAround,
         landmarks: Iterable[int] = (),
         floor: float = 0,
+        minor: Iterable[int] = (),
     ) -> None:
         self._spans, self._floor = spans, floor
         self._blocks, self._blocks_around = blocks, blocks_around
         self.cuts = choose_cuts(spans, landmarks)
+        self._all_cuts = sorted({*self.cuts, *minor})
         self._fronts: dict[tuple[int, int], list[ParetoPoint]] = {}
         self._flat: dict[tuple[int, int], list[FirstBlock]] = {}
         self._nesting: dict[tuple[int, int], list[FirstBlock]] = {}
@@ -62,16 +66,23 @@ class Solver:
     def pareto_front(self, start: int, stop: int) -> list[ParetoPoint]:
         """Fastest first, and so with falling peaks."""
         if (start, stop) not in self._fronts:
-            points = [point for first in self._flat_blocks(start, stop) for point in first.points]
-            inner = self.cuts[bisect.bisect(self.cuts, start) : bisect.bisect_left(self.cuts, stop)]
+            ends = self._ends(start)
+            whole = self._flat_blocks(start, stop) if stop in ends else ()
+            points = [point for first in whole for point in first.points]
             pairs = [
                 (first, self.pareto_front(cut, stop))
-                for cut in inner
+                for cut in ends[: bisect.bisect_left(ends, stop)]
                 for first in (*self._flat_blocks(start, cut), *self._nesting_blocks(start, cut))
             ]
             points += self._joined(pairs) if pairs else []
             self._fronts[start, stop] = prune_dominated(points, self._floor)
         return self._fronts[start, stop]
+
+    def _ends(self, start: int) -> list[int]:
+        """The cuts at which a first block from `start` may end."""
+        following = self._all_cuts[bisect.bisect(self._all_cuts, start)]
+        later = self.cuts[bisect.bisect(self.cuts, following) :] if start in self.cuts else []
+        return [following, *later]
 
     def _joined(
         self, pairs: Sequence[tuple[FirstBlock, Sequence[ParetoPoint]]]

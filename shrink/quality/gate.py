@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from shrink.internals import deferred
+from shrink.internals import deferred, keras_api
 from shrink.ir import probe
 from shrink.ir.data import Data
 from shrink.ir.samples import random_inputs
@@ -46,6 +48,8 @@ def judge(
     seed: int = 0,
 ) -> Verdict:
     """Compare the two. Distillation may change the weights that only `rewritten` has."""
+    if original.own_step is not None:
+        original, rewritten = _by_its_call(original), _by_its_call(rewritten)
     if held_out is None and train is not None:
         train, held_out = hold_out(train, seed)
     if not is_trained(original):
@@ -92,6 +96,14 @@ def judge(
         if "acc" in verdict.metric and held_out.rows * max_quality_loss < 1:
             note += " They are so few that one row can decide the verdict."
     return replace(verdict, notes=(note, repaired) if repaired else (note,))
+
+
+def _by_its_call(workload: Workload) -> Workload:
+    """A step of the user's cannot be given other targets. Keras's runs here, without the plan."""
+    graph: Any = keras_api.functional(workload.model)
+    rows = min(workload.batch_size, probe.micro_batch_rows(workload) or 1)
+    plain = replace(workload, own_step=None, step_data=None, wraps_call=False, batch_size=rows)
+    return replace(plain, model=keras.Model(graph.input, graph.output))
 
 
 def _judge_untrained(

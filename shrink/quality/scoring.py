@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from shrink.errors import InputError
-from shrink.internals import keras_api
+from shrink.internals import hub, keras_api
 from shrink.ir import probe
 from shrink.ir.data import Data
 
@@ -117,7 +117,8 @@ def predictor(model: keras.Model) -> Predict:
     def predict(x: list[np.ndarray]) -> Sequence[Any]:
         inputs = as_inputs(model, x)
         # Only a direct call leaves the masks on the outputs, where the loss and metrics find them.
-        made = model(inputs, training=False) if masking else model.predict_on_batch(inputs)
+        with hub.without_preprocessing(model):
+            made = model(inputs, training=False) if masking else model.predict_on_batch(inputs)
         return list(keras.tree.flatten(made))
 
     def predict_stateful(x: list[np.ndarray]) -> Sequence[Any]:

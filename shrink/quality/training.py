@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from shrink.errors import ShrinkError, first_line
-from shrink.internals import keras_api
+from shrink.internals import hub, keras_api
 from shrink.internals.keras_api import set_own_trainable
 from shrink.ir.data import Data
 from shrink.ir.workload import Workload
@@ -48,7 +48,7 @@ def train(
             x, y = data.take(rows)
             wanted = y if targets is None else [array[rows] for array in targets]
             model.reset_metrics()
-            with donation.guarded(model):
+            with donation.guarded(model), hub.without_preprocessing(model):
                 logs = model.train_on_batch(
                     scoring.as_inputs(workload.model, x),
                     scoring.as_outputs(workload.model, wanted or ()),

@@ -1,5 +1,6 @@
 """Turns what the user gave into a workload, and says what had to be assumed."""
 
+import contextlib
 import dataclasses
 import math
 import os
@@ -18,7 +19,8 @@ from shrink.ir.data import Data
 from shrink.ir.shapes import output_shapes
 from shrink.ir.workload import Shape, Workload
 from shrink.options import Options
-from shrink.read.data.matching import as_fit_gives, load_data, read_data
+from shrink.read.data.matching import as_fit_gives, read_data
+from shrink.read.data.preprocessing import load_for, preprocessed_sample
 from shrink.read.files.opened import Opened
 from shrink.read.files.user_code import split_function
 from shrink.read.model import open_model
@@ -64,6 +66,7 @@ def read_job(
         weights=options.weights,
         custom_objects=options.custom_objects,
         trust_code=options.trust_code,
+        task=options.task,
         values=values,
     )
     given, plain, notes = opened.model, without_plan(opened.model), list(opened.notes)
@@ -71,7 +74,7 @@ def read_job(
     own_step = plain if has_own_step(plain) else None
     loss = compiled.get("loss") if options.loss is None else options.loss
     _named(keras.losses, options.loss, "loss")  # the model keeps it as it was given
-    sources = [load_data(source) for source in (options.data, options.validation_data)]
+    sources = [load_for(plain, source) for source in (options.data, options.validation_data)]
     first = next((source for source in sources if source is not None), None)
     model, wraps_call = plain, False
     if not keras_api.is_stock_graph(plain):
@@ -85,9 +88,10 @@ def read_job(
         if training:
             notes.append(f"The model has no loss, so {loss} is assumed. Set it with loss.")
     step_data = as_fit_gives(first) if own_step is not None and first is not None else None
-    data, held_out = (_matched(source, model, loss, step_data) for source in sources)
+    data, held_out = (_matched(source, model, loss, step_data, training) for source in sources)
     notes += dict.fromkeys(note for found in (data, held_out) if found for note in found.notes)
-    shapes = input_shapes(model, options.input_shape, data or held_out)
+    example = data or held_out or _preprocessors_example(plain, options)
+    shapes = input_shapes(model, options.input_shape, example)
     batch_size = _batch_size(model, options, sources[0], notes)
     replicas = options.replicas or strategy_of(given).num_replicas_in_sync
     assumed = notes if training and not own_step else []
@@ -102,6 +106,7 @@ def read_job(
         input_shapes=shapes,
         device=device,
         fresh_weights=options.fresh_weights,
+        own_loop=options.own_loop,
         data=data,
         loss_scaling=scaled,
         loss_scaler=scaler,
@@ -113,7 +118,7 @@ def read_job(
         card=gpu if device == "gpu" else None,
     )
     if training and step_data is None:
-        workload = _with_targets(workload, data or held_out)
+        workload = _with_targets(workload, example)
     alerts = []
     if given.run_eagerly and not has_own_compile(given):
         alerts.append("run_eagerly is turned off: an eager step takes more memory than planned.")
@@ -144,10 +149,31 @@ def _has_only_auxiliary_losses(model: keras.Model, compiled: dict[str, Any]) -> 
     return bool(compiled) and (custom or not keras_api.is_stock_graph(model))
 
 
-def _matched(source: Any, model: keras.Model, loss: Any, step_data: Any) -> Data | None:
+def _preprocessors_example(model: keras.Model, options: Options) -> Data | None:
+    """Without data, a task's preprocessor tells the shapes that `fit` will see."""
+    example = preprocessed_sample(model)
+    if example is None or options.input_shape is None:
+        return example
+    if (shapes := input_shapes(model, options.input_shape, None)) == example.shapes:
+        return example
+    if options.mode == "infer":  # the ONNX file has no preprocessor
+        return None
+    raise InputError(
+        f"The input shapes are {list(shapes)}, but the task's preprocessor gives "
+        f"{list(example.shapes)}. Leave out --input-shape, and set its sequence_length or "
+        "image_size instead."
+    )
+
+
+def _matched(
+    source: Any, model: keras.Model, loss: Any, step_data: Any, training: bool
+) -> Data | None:
     """The data as the model takes it. A step of the user's own may take anything else."""
     if source is None or step_data is None:
         return source and read_data(source, model, loss=loss)
+    if training and loss is not None:  # the quality gate needs the targets
+        with contextlib.suppress(InputError):
+            return read_data(source, model, loss=loss)
     try:
         return read_data(_inputs_in(as_fit_gives(source), "array"), model, targets=False)
     except InputError:

@@ -14,6 +14,8 @@ from shrink.internals import keras_io
 from shrink.read.files import limits
 from shrink.read.files.lambdas import lambda_function, stored_function
 from shrink.read.files.opened import Reading, unknown
+from shrink.runtime.compile_state import LostAttributes
+from shrink.runtime.model import compile_as_saved
 
 # Options that came after the oldest Keras that shrink runs on, with the values that mean "off".
 _NEWER_OPTIONS: dict[str, dict[str, Any]] = {
@@ -132,7 +134,9 @@ def _compile(model: keras.Model, config: dict[str, Any], reading: Reading) -> No
         with keras.saving.custom_object_scope(objects), warnings.catch_warnings():
             warnings.simplefilter("error", UserWarning)  # Keras only warns where it gives up
             with keras_io.safe_mode(not reading.trust_code):
-                model.compile_from_config(config)
+                compile_as_saved(model, config)
+    except LostAttributes as warning:
+        reading.warn(str(warning))
     except (TypeError, ValueError, UserWarning) as error:
         reading.note(f"The saved optimizer and loss were left out: {first_line(error)}")
 

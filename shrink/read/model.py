@@ -19,7 +19,7 @@ from google.protobuf.message import DecodeError
 import shrink.runtime.model  # noqa: F401 (registers the classes of rewritten models)
 from shrink.errors import InputError, ShrinkError, first_line, is_out_of_memory
 from shrink.internals import deferred
-from shrink.read import builders, keras3, weight_files
+from shrink.read import builders, keras3, presets, weight_files
 from shrink.read.convert import Conversion, Stored
 from shrink.read.files import containers, formats, limits, user_code, vocabularies
 from shrink.read.files.opened import Opened, Reading, gist
@@ -39,9 +39,12 @@ def load(
     weights: str | os.PathLike[str] | None = None,
     custom_objects: user_code.CustomObjects = None,
     trust_code: bool = False,
+    task: str | None = None,
 ) -> keras.Model:
     """Open a rewritten model, or any other that the command reads, as a Keras 3 model."""
-    opened = open_model(path, weights=weights, custom_objects=custom_objects, trust_code=trust_code)
+    opened = open_model(
+        path, weights=weights, custom_objects=custom_objects, trust_code=trust_code, task=task
+    )
     deferred.materialize(opened.model.variables)
     for note in opened.warnings:
         warnings.warn(note, ShrinkWarning, stacklevel=2)
@@ -54,16 +57,24 @@ def open_model(
     weights: str | os.PathLike[str] | None = None,
     custom_objects: user_code.CustomObjects = None,
     trust_code: bool = False,
+    task: str | None = None,
     values: bool = True,
 ) -> Opened:
-    """Open a model file, `file.py`, `file.py:function`, or a Keras or tf_keras model.
+    """Open a model file, `file.py[:function]`, a KerasHub preset, or a Keras or tf_keras model.
 
     Weights from a file are ordinary variables. Those that nothing has assigned to are deferred,
     and with `values=False` that is all of them, since none is read.
     """
     reading = Reading(user_code.read_custom_objects(custom_objects), trust_code, values)
     weights_path = None if weights is None else Path(weights).expanduser()
-    if isinstance(source, str | os.PathLike):
+    if isinstance(source, str | os.PathLike) and presets.is_preset(source):
+        source = presets.open_preset(source, task, reading)
+    elif task is not None:
+        raise InputError(
+            "A task is only for a KerasHub preset: a folder with its config.json, or an hf:// "
+            "name. Check the model's path, or leave out --task (task= in Python)."
+        )
+    elif isinstance(source, str | os.PathLike):
         path, function = user_code.split_function(source)
         kind, path = formats.recognise(path)
         if kind == "python":
@@ -110,6 +121,7 @@ def _open_file(
         [stored.config, stored.training], reading.custom_objects, reading.trust_code
     )
     if stored.origin.major >= 3:
+        presets.import_if_named([stored.config, stored.training])
         keras3.drop_unused_options([stored.config, stored.training])
     stored = dataclasses.replace(stored, weights=weights or stored.weights)
     if stored.weights is None and reading.values:

@@ -1,5 +1,6 @@
 """The rewritten model: a copy of the user's, over the same layers, with a plan for running them."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -11,19 +12,22 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shrink.internals import keras_api, keras_fit, tf_api
+from shrink.internals import deferred, keras_api, keras_copies, keras_fit, tf_api
+from shrink.runtime import records
 from shrink.runtime.analysis.stock import decline_cudnn, is_users_attribute, without_cudnn
 from shrink.runtime.analysis.traits import leaves
+from shrink.runtime.compile_state import restore_attributes, stored_attributes
 from shrink.runtime.feeding.host_fed import HostFed
 from shrink.runtime.memory import allowance, donation, growth
 from shrink.runtime.optimizers import compact, why_not_compact
 from shrink.runtime.outgrown import warn_outgrown
+from shrink.runtime.own_methods import wrapped_methods
 from shrink.runtime.plan import Plan
 from shrink.runtime.scheduling.runner import Runner
 from shrink.runtime.signature import inputs_from
 from shrink.runtime.snapshot import loops_in_turn
 
-_STEP_METHODS = ("train_step", "test_step", "compute_loss", "compute_metrics", "compile")
+_STEP_METHODS = ("train_step", "test_step", "compute_loss", "compute_metrics")
 
 
 class Rewritten(HostFed):
@@ -60,36 +64,39 @@ class Rewritten(HostFed):
 
     def get_compile_config(self) -> dict[str, Any]:
         config = dict(super().get_compile_config() or {})
-        if config and not has_own_compile(self):
+        if config and not _loads_by_own_compile(self):
             # Keras stores what "auto" meant on this machine, but the plan is for another.
             config["jit_compile"] = self._shrink.requested_jit
             scaled = isinstance(self.optimizer, keras.optimizers.LossScaleOptimizer)
             config["auto_scale_loss"] = scaled
+            if attributes := stored_attributes(self, original_class(self)):
+                config["shrink_attributes"] = attributes
         return config
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
-        self.compile(**keras.saving.deserialize_keras_object(config))
-        if self.optimizer is not None and self.built:
-            self.optimizer.build(self.trainable_variables)
+        _compile_from_config(self, config)
 
     @tf.autograph.experimental.do_not_convert
     def train_step(self, data: Any) -> Any:
         _check_batch_size(self, data)
-        if self._shrink.step(data, training=True):
-            return self.get_metrics_result()
-        with loops_in_turn():
-            return super().train_step(data)
+        with self._shrink.calls.stepping():
+            if self._shrink.step(data, training=True):
+                return self.get_metrics_result()
+            with loops_in_turn():
+                return super().train_step(data)
 
     @tf.autograph.experimental.do_not_convert
     def test_step(self, data: Any) -> Any:
-        if self._shrink.step(data, training=False):
-            return self.get_metrics_result()
-        return super().test_step(data)
+        with self._shrink.calls.stepping():
+            if self._shrink.step(data, training=False):
+                return self.get_metrics_result()
+            return super().test_step(data)
 
     @tf.autograph.experimental.do_not_convert
     def predict_step(self, data: Any) -> Any:
-        outputs = self._shrink.predict(data)
-        return super().predict_step(data) if outputs is None else outputs
+        with self._shrink.calls.stepping():
+            outputs = self._shrink.predict(data)
+            return super().predict_step(data) if outputs is None else outputs
 
     def make_train_function(self, force: bool = False) -> Any:
         donation.refuse_if_lost(self)
@@ -154,7 +161,9 @@ class Rewritten(HostFed):
         return clone
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "shrink": _stored_plan(self)}
+        with records.as_built(self):
+            config = super().get_config()
+        return {**config, "shrink": _stored_plan(self)}
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> keras.Model:
@@ -163,18 +172,14 @@ class Rewritten(HostFed):
         report = json.loads(plan.report or "{}")
         if report.get("device") == "gpu":  # before the weights pin smaller regions
             growth.claim_block(report["after"]["peak_bytes"])
-        if "shrink_class" in config:
-            named = {**config.pop("shrink_class"), "config": config}
-            model = keras.saving.deserialize_keras_object(named, custom_objects)
-        else:
-            stock = keras.Model if cls._stock_class is keras_api.Functional else cls._stock_class
-            model = stock.from_config(config, custom_objects)
-        if plan.inputs and not model.built:  # Keras itself would try float32 inputs
-            model(inputs_from(plan.inputs))
-        elif isinstance(model, keras.Sequential) and keras_api.functional(model) is None:
-            model.build(config["layers"][0]["config"]["batch_shape"])
+        # The layers that are about to be replaced must never get their weights.
+        defers = bool(plan.replacements) and not deferred.is_deferring()
+        with deferred.lazy_weights() if defers else contextlib.nullcontext():
+            model = _built_from(cls._stock_class, config, plan, custom_objects)
+        if defers:
+            deferred.materialize(model.variables)
         decline_cudnn(model, plan.without_cudnn)
-        return _planned(model, plan)
+        return _planned(model, dataclasses.replace(plan, replacements=()))
 
 
 class _Editable(Rewritten):
@@ -195,10 +200,10 @@ class _Subclassed(Rewritten):
     def __setattr__(self, name: str, value: Any) -> None:
         """Mirror what `call` sets on the original, whose method a loss or a Lambda may hold."""
         super().__setattr__(name, value)
-        values = leaves(value) if is_users_attribute(name) else ()
+        values = leaves(value) if is_users_attribute(name) and name in vars(self) else ()
         if values and all(isinstance(item, tf.Tensor | int | float) for item in values):
             for source in keras_api.sources_of(self):
-                vars(source)[name] = vars(self).get(name, value)
+                vars(source)[name] = vars(self)[name]
 
     def __getattr__(self, name: str) -> Any:
         """Keras gives these two only to a model with a graph."""
@@ -233,23 +238,66 @@ def overrides(model: keras.Model, name: str) -> bool:
     return name in vars(model) or method is not getattr(keras.Model, name)
 
 
+def has_graph(model: keras.Model) -> bool:
+    """Whether the model is a graph of layers, with no `call` of its own."""
+    return keras_api.is_stock_graph(without_plan(model))
+
+
 def has_own_step(model: keras.Model) -> bool:
-    """Whether the model decides how it is compiled, trained or scored."""
+    """Whether the model decides how it is trained or scored."""
     return any(overrides(model, name) for name in _STEP_METHODS)
 
 
 def has_own_compile(model: keras.Model) -> bool:
-    return overrides(model, "compile")
+    """Whether the model's own step has its own `compile`, whose work shrink then leaves alone.
+
+    Keras's step reads only what reached Keras's `compile`, and that part can be redone.
+    """
+    return overrides(model, "compile") and has_own_step(model)
+
+
+def compile_in_keras(model: keras.Model, /, *args: Any, **kwargs: Any) -> None:
+    """Compile beneath the class's own `compile`, which has had its say on these arguments."""
+    (Rewritten if isinstance(model, Rewritten) else keras.Model).compile(model, *args, **kwargs)
+
+
+def compile_as_saved(model: keras.Model, config: dict[str, Any]) -> None:
+    """`compile_from_config`, which Keras itself skips for any class with its own `compile`."""
+    is_skipped = overrides(model, "compile") and not _loads_by_own_compile(model)
+    if is_skipped:
+        _compile_from_config(model, config)
+    else:
+        model.compile_from_config(config)
+
+
+def _compile_from_config(model: keras.Model, config: dict[str, Any]) -> None:
+    config = dict(config)
+    attributes = config.pop("shrink_attributes", {})
+    arguments = keras.saving.deserialize_keras_object(config)
+    if _loads_by_own_compile(model):
+        model.compile(**arguments)
+    else:
+        compile_in_keras(model, **arguments)
+    if model.optimizer is not None and model.built:
+        model.optimizer.build(model.trainable_variables)
+    restore_attributes(model, original_class(model), attributes)
+
+
+def _loads_by_own_compile(model: keras.Model) -> bool:
+    stores = overrides(model, "get_compile_config") or overrides(model, "compile_from_config")
+    return has_own_compile(model) or (stores and overrides(model, "compile"))
 
 
 def copy_of(model: keras.Model, cls: type | None = None) -> keras.Model:
     """Another model with `model`'s layers and attributes, not compiled.
 
-    A `compile` of the user's may set anything, and so cannot be undone.
+    What a `compile` of the user's set besides stays. For a step of their own, all of it does.
     """
     clone = keras_api.shallow_copy(model, cls or type(model))
     if not has_own_compile(model):
         keras_fit.forget_compile(clone)
+    if "generate_function" in vars(clone):  # KerasHub's trace, which is bound to `model`
+        vars(clone)["generate_function"] = None
     return clone
 
 
@@ -289,16 +337,35 @@ def amend_plan(model: keras.Model, **changes: Any) -> None:
 
 def _stored_plan(model: keras.Model) -> dict[str, Any]:
     plan: Plan = model._shrink.plan
-    return dataclasses.replace(plan, without_cudnn=without_cudnn(model)).to_config()
+    found = {"without_cudnn": without_cudnn(model), "replacements": records.records_of(model)}
+    return dataclasses.replace(plan, **found).to_config()  # type: ignore[arg-type]
+
+
+def _built_from(stock: Any, config: dict[str, Any], plan: Plan, custom_objects: Any) -> keras.Model:
+    with keras_copies.building_at_once() if plan.replacements else contextlib.nullcontext():
+        if "shrink_class" in config:
+            named = {**config.pop("shrink_class"), "config": config}
+            model = keras.saving.deserialize_keras_object(named, custom_objects)
+        else:
+            stock = keras.Model if stock is keras_api.Functional else stock
+            model = stock.from_config(config, custom_objects)
+    if plan.inputs and not model.built:  # Keras itself would try float32 inputs
+        model(inputs_from(plan.inputs))
+    elif isinstance(model, keras.Sequential) and keras_api.functional(model) is None:
+        model.build(config["layers"][0]["config"]["batch_shape"])
+    if not plan.replacements:
+        return model
+    with keras.saving.custom_object_scope(custom_objects):
+        return records.restore(model, plan.replacements)
 
 
 def _planned(model: keras.Model, plan: Plan) -> keras.Model:
     """Give `model` a plan in place, which changes its class. It must not be the user's object."""
     cls: Any = type(model)
-    has_graph, own_step = keras_api.is_stock_graph(model), has_own_step(model)
+    is_graph, own_step = has_graph(model), has_own_step(model)
     stock = {keras_api.Functional: RewrittenModel, keras.Sequential: RewrittenSequential}
     object.__setattr__(model, "__class__", stock.get(cls) or _rewritten_subclass(cls))
-    vars(model)["_shrink"] = Runner(model, plan, has_graph=has_graph, own_step=own_step)
+    vars(model)["_shrink"] = Runner(model, plan, has_graph=is_graph, own_step=own_step)
     return model
 
 
@@ -311,9 +378,13 @@ def _rewritten_subclass(cls: Any) -> Any:
     beneath = type("Rewritten", (_Subclassed, *editable, base or keras.Model), {})
 
     def get_config(self: keras.Model) -> dict[str, Any]:
-        stock = keras.saving.serialize_keras_object(self.unscheduled())
+        with records.as_built(self):
+            stock = keras.saving.serialize_keras_object(self.unscheduled())
         named = {key: stock[key] for key in ("module", "class_name", "registered_name")}
-        return {**stock["config"], "shrink": _stored_plan(self), "shrink_class": named}
+        plan = _stored_plan(self)
+        if "replacements" in plan and not plan["inputs"]:  # they go into a model that is built
+            named["build_config"] = stock.get("build_config")
+        return {**stock["config"], "shrink": plan, "shrink_class": named}
 
     def from_config(_: Any, config: dict[str, Any], *args: Any, **kwargs: Any) -> keras.Model:
         reader = RewrittenModel if "shrink" in config else cls
@@ -321,7 +392,7 @@ def _rewritten_subclass(cls: Any) -> Any:
 
     members = {"__module__": __name__, "_stock_class": cls, "get_config": get_config}
     members |= {"from_config": classmethod(from_config)}
-    members |= {} if stock_call else {"call": cls.call}
+    members |= wrapped_methods(cls, has_call=not stock_call)
     # It is saved under the registered class's name, whose from_config makes it anew.
     members["__qualname__"] = cls.__qualname__
     return type(keras.saving.get_registered_name(RewrittenModel), (cls, beneath), members)

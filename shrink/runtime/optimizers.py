@@ -220,9 +220,19 @@ def optimizers_of(model: keras.Layer) -> dict[str, keras.Optimizer]:
     return {
         "/".join(map(str, (name, *path))): item
         for name, value in holding_optimizers(model).items()
-        for path, item in keras.tree.flatten_with_path(value)
+        for path, item in keras.tree.flatten_with_path(untracked(value))
         if isinstance(item, keras.Optimizer)
     }
+
+
+def untracked(value: Any) -> Any:
+    """In plain containers. `keras.tree` takes a layer's tracked tuple for one item."""
+    if isinstance(value, dict):
+        return {key: untracked(item) for key, item in value.items()}
+    if not isinstance(value, list | tuple):
+        return value
+    items = list(map(untracked, value))
+    return items if isinstance(value, list) else getattr(value, "_make", tuple)(items)
 
 
 def holding_optimizers(layer: keras.Layer) -> dict[str, Any]:

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-# Format 1 lacks `Block.count`, `Allowance.whole_outputs`, `Plan.inputs`, `Plan.without_cudnn` and
-# `Int8Embedding.padded`, and takes the defaults.
+# Format 1 lacks `Block.count`, `Allowance.whole_outputs`, `Plan.inputs`, `Plan.without_cudnn`,
+# `Plan.replacements`, `Schedule.calls` and `Int8Embedding.padded`, and takes the defaults.
 FORMAT = 2
 CONV_GRADIENTS = "conv-gradients"
 BlockKind = Literal["recompute", "split", "chunk"]
@@ -36,6 +36,15 @@ class Block:
 
 
 @dataclass(frozen=True)
+class Call:
+    """The call of the model, or of a layer by the model's own step, as a trace opens it."""
+
+    path: str  # of the attributes that hold the layer. The model's is empty.
+    order: tuple[str, ...]  # the names of its nodes
+    plain: tuple[int, ...] = ()  # which of a step's calls of it run without blocks, from 0
+
+
+@dataclass(frozen=True)
 class Schedule:
     """How one step runs. Nodes outside any block run as Keras runs them."""
 
@@ -48,11 +57,18 @@ class Schedule:
     # Convolutions take shrink's gradients where TensorFlow's would unfold. None is for files from
     # before that was a pass: they do so wherever the model runs its own graph for another reason.
     conv_gradients: bool | None = False
+    # The blocks count these calls' nodes, one call after another. With none, the graph's own.
+    calls: tuple[Call, ...] = ()
     owners: Owners = field(default_factory=dict, compare=False)
 
     @property
     def is_approximate(self) -> bool:
         return self.micro_statistics
+
+    def counting(self, calls: tuple[Call, ...]) -> "Schedule":
+        """With the calls whose nodes it counts, if it needs their graphs."""
+        has_nodes = self.blocks or self.head_rows or self.lean_update or self.conv_gradients
+        return replace(self, calls=calls) if has_nodes else self
 
     def changed_by(self, name: str, **fields: Any) -> "Schedule":
         return replace(self, owners={**self.owners, name: tuple(fields)}, **fields)
@@ -87,6 +103,9 @@ class Plan:
     inputs: str | None = None
     # The layers with `use_cudnn=False`, which Keras does not save. It is filled in on saving.
     without_cudnn: tuple[str, ...] = ()
+    # The layers inside blocks that differ from those which the blocks' classes build, as
+    # `records.records_of` gives them. It is filled in on saving, too.
+    replacements: tuple[dict[str, Any], ...] = ()
 
     def renamed(self, names: Sequence[str | None]) -> "Plan":
         """The plan with these names in place of its order's. A node whose name is None is gone."""
@@ -111,6 +130,10 @@ class Plan:
         fields = asdict(self, dict_factory=lambda items: {k: v for k, v in items if k != "owners"})
         schedule, order = fields.pop("schedule"), fields.pop("order")
         del schedule["conv_gradients"]  # the report records it
+        if not schedule["calls"]:
+            del schedule["calls"]
+        if not fields["replacements"]:
+            del fields["replacements"]
         first = {"schedule": schedule, "order": order, "lean_update": schedule.pop("lean_update")}
         return {"format": FORMAT, **first, **fields}
 
@@ -126,11 +149,16 @@ class Plan:
         fields["schedule"] = replace(
             Schedule(**fields["schedule"]),
             blocks=tuple(map(Block.from_config, fields["schedule"]["blocks"])),
+            calls=tuple(
+                Call(call["path"], tuple(call["order"]), tuple(call["plain"]))
+                for call in fields["schedule"].get("calls", ())
+            ),
             lean_update=fields.pop("lean_update"),
             conv_gradients=_was_applied(CONV_GRADIENTS, json.loads(fields["report"] or "{}")),
         )
         fields["order"] = tuple(fields["order"])
         fields["without_cudnn"] = tuple(fields.get("without_cudnn", ()))
+        fields["replacements"] = tuple(fields.get("replacements", ()))
         if allowance := fields["allowance"]:
             shapes = tuple(map(tuple, allowance["input_shapes"]))
             fields["allowance"] = Allowance(**{**allowance, "input_shapes": shapes})

@@ -219,6 +219,19 @@ def after_softmaxes(softmaxes: Sequence[tf.Operation], tensors: Sequence[Any]) -
     return barrier([*tensors, *awaited])[: len(tensors)] if awaited else list(tensors)
 
 
+def pending_filter_gradients() -> list[tf.Tensor]:
+    """Those traced so far that nothing reads yet, for a barrier to await.
+
+    XLA may otherwise put one off until the update, and hold both of its large operands until then.
+    It drops from a barrier what nothing else ever reads, such as a frozen filter's gradient.
+    """
+    if not tf_api.tracing_for_xla():
+        return []
+    ops = tf.compat.v1.get_default_graph().get_operations()
+    made = (op.outputs[0] for op in ops if "BackpropFilter" in op.type)
+    return [gradient for gradient in made if not gradient.consumers()]
+
+
 @loops_in_turn()
 def gradients_of(
     tape: tf.GradientTape, seeds: Iterable[tuple[tf.Tensor, tf.Tensor | None]], sources: Any

@@ -23,6 +23,7 @@ from shrink.quality.verdict import Verdict
 from shrink.read.frontend import Job
 from shrink.reporting.contents import ValidationData
 from shrink.runtime.memory import growth
+from shrink.runtime.model import overrides
 from shrink.sizes import format_size
 from shrink.validate import trials
 from shrink.validate.downscale import affordable, host_room
@@ -69,7 +70,7 @@ class _Checks:
         self._schedule = plan.choice.schedule
         self._notes: list[str] = []
         self._losses: dict[str, list[float]] = {}
-        self._runner = TrialRunner(job, folder, plan.choice.seconds, self._notes)
+        self._runner = TrialRunner(folder, plan.choice.seconds, self._notes)
 
     def run(self, budget: int, options: Options) -> Validation:
         is_lossy = any(rewrite.tier != "exact" for rewrite in self._choice.stack)
@@ -171,7 +172,9 @@ class _Checks:
             return
         if not found.learns:
             shown = ", ".join(f"{loss:.4g}" for loss in found.losses[:5])
-            raise Failure("quality", f"its loss does not fall on one repeated batch ({shown})")
+            is_own = overrides(self._workload.subject, "train_step")
+            fault = "it does not learn" if is_own else "its loss does not fall"
+            raise Failure("quality", f"{fault} on one repeated batch ({shown})")
         self._notes += size.notes
         self._losses["one repeated batch"] = found.losses
 

@@ -60,7 +60,7 @@ class ExactnessCheck:
             self._notes += size.notes
             self.unchecked += found.unchecked
             if not here and not self._runner.why_no_worker:
-                self.unchecked.append("It cannot run in this process, so a saved copy stood in.")
+                self.unchecked.append("It cannot run in this process, so a copy stood in.")
                 self.unchecked += [f"That leaves {name} unchecked." for name in self._rewrites]
             return found.error if here or not self._rewrites else None
         self.unchecked.append("This machine has too little memory to run the original's step.")

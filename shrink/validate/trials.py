@@ -3,16 +3,19 @@
 import contextlib
 import gc
 import math
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from shrink import card
 from shrink.errors import ShrinkError, first_line, is_out_of_memory
 from shrink.estimator.step import as_planned
+from shrink.internals import deferred, hub
 from shrink.ir.assemble import assemble, assemble_plainly, sparing_inner_optimizers
 from shrink.ir.shapes import batch_specs
 from shrink.ir.workload import Workload
@@ -21,6 +24,7 @@ from shrink.quality.training import restored
 from shrink.runtime.analysis.tracing import Trace, UntraceableError
 from shrink.runtime.memory import donation
 from shrink.runtime.memory.allowance import variable_bytes
+from shrink.runtime.model import overrides
 from shrink.runtime.optimizers import optimizers_of
 from shrink.runtime.plan import Schedule
 from shrink.validate.compare import Comparison, compare
@@ -96,14 +100,26 @@ def in_worker(
         tf.config.list_logical_devices()  # if TensorFlow fails to start, a second try hangs
     except RuntimeError as error:
         raise ShrinkError(f"TensorFlow cannot start on the card: {first_line(error)}") from error
+    workload = None
     try:
-        return trial(as_planned(serialized.open()), schedule, batch)
-    except NameError as error:  # a lambda is serialized without the names that it uses
-        raise NotSerializable(f"a worker cannot run the model ({first_line(error)})") from error
-    except tf.errors.OpError as error:
+        workload = as_planned(serialized.open())
+        return trial(workload, schedule, batch)
+    except Exception as error:
         if is_out_of_memory(error):
             return None
+        if workload is not None:
+            _check_copy(workload)
         raise
+
+
+def _check_copy(workload: Workload) -> None:
+    """A copy may lack what its code takes from a module. That is no fault of the plan."""
+    try:
+        with deferred.deferred_weights():
+            step = tf.function(assemble_plainly(workload).train_step, autograph=False)
+            step.get_concrete_function(batch_specs(workload))
+    except Exception as error:  # the user's code may raise anything
+        raise NotSerializable(f"a worker cannot run the model ({first_line(error)})") from error
 
 
 def in_process(
@@ -148,7 +164,11 @@ def memory(
     state = [v for optimizer in optimizers_of(model).values() for v in optimizer.variables]
     others = card.allocated_bytes(device) - sum(map(variable_bytes, [*model.variables, *state]))
     found = Findings()
-    with restored(state if original else ()), donation.guarded(model):
+    with (
+        restored(state if original else ()),
+        donation.guarded(model),
+        hub.without_preprocessing(model),
+    ):
         found.losses.append(_step(model, workload, batch))
         if on_card:  # cuDNN's autotuner takes all the room that it finds, but only once
             _evaluate_and_predict(model, workload, schedule, batch)
@@ -180,13 +200,15 @@ def _step(model: keras.Model, workload: Workload, batch: Batch) -> float:
         with tf.device("CPU:0"):
             batches = tf.data.Dataset.from_tensors(batch)
         run = model.fit(batches, **quiet)
-    return float(run.history.get("loss", next(iter(run.history.values()), [0.0]))[0])
+    return float(np.mean(run.history.get("loss", next(iter(run.history.values()), [0.0]))[0]))
 
 
 def learning(workload: Workload, schedule: Schedule, batch: Batch) -> Findings:
     """Train on one repeated batch until its loss falls."""
     model, found = assemble(workload, schedule), Findings()
-    with without_randomness(model), donation.guarded(model):
+    if overrides(model, "train_step"):
+        return _moving(model, workload, batch)
+    with without_randomness(model), donation.guarded(model), hub.without_preprocessing(model):
         for attempt in range(2):
             first = len(found.losses)
             while len(found.losses) < first + _LEARNING_STEPS and found.finite:
@@ -197,6 +219,22 @@ def learning(workload: Workload, schedule: Schedule, batch: Batch) -> Findings:
             if attempt == 0:  # trained weights can sit where the usual step overshoots
                 with contextlib.suppress(TypeError, AttributeError):  # a schedule cannot be set
                     model.optimizer.learning_rate = model.optimizer.learning_rate / 100
+    return found
+
+
+def _moving(model: keras.Model, workload: Workload, batch: Batch) -> Findings:
+    """What a step of the user's logs need not fall, as in a GAN. Its weights must still move."""
+
+    def checksums() -> list[int]:
+        return [zlib.crc32(weight.numpy().tobytes()) for weight in weights]
+
+    found, weights = Findings(), model.trainable_weights or model.weights
+    before = checksums()
+    with donation.guarded(model):
+        while len(found.losses) < _LEARNING_STEPS and found.finite and not found.learns:
+            found.losses.append(_step(model, workload, batch))
+            found.learns = found.finite and len(found.losses) >= 3 and checksums() != before
+    found.learns = found.learns and all(np.isfinite(weight.numpy()).all() for weight in weights)
     return found
 
 

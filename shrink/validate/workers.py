@@ -1,7 +1,6 @@
 """Runs trials in a fresh process, or in this one if the user's objects cannot go there."""
 
 import contextlib
-import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -11,7 +10,6 @@ import tensorflow as tf
 from shrink.internals import keras_api
 from shrink.ir.targets import sample_batch
 from shrink.ir.workload import Workload
-from shrink.read.frontend import Job
 from shrink.runtime.plan import Schedule
 from shrink.validate import trials
 from shrink.validate.serialize import NotSerializable, SerializedWorkload
@@ -26,8 +24,8 @@ R = TypeVar("R")
 class TrialRunner:
     """A trial gives None if it runs out of memory."""
 
-    def __init__(self, job: Job, folder: Path, step_seconds: float, notes: list[str]) -> None:
-        self._custom_objects, self._path = job.opened.custom_objects, folder / "model.keras"
+    def __init__(self, folder: Path, step_seconds: float, notes: list[str]) -> None:
+        self._path = folder / "weights"
         self._seconds, self._notes = _START_SECONDS + _STEPS_TO_WAIT * step_seconds, notes
         self.why_no_worker = ""
 
@@ -39,12 +37,12 @@ class TrialRunner:
         environment: Mapping[str, str],
         cap: trials.Cap | None = None,
     ) -> R | None:
-        """Raises `NotSerializable` if no worker can rebuild the model."""
+        """Raises `NotSerializable` if the model cannot be copied to a worker."""
         if self.why_no_worker:
             raise NotSerializable(self.why_no_worker)
-        batch, bare = sample_batch(workload), dataclasses.replace(workload, data=None)
+        batch = sample_batch(workload)
         try:
-            serialized = SerializedWorkload(bare, self._path, self._custom_objects)
+            serialized = SerializedWorkload(workload, self._path)
             found: R | None = run_in_worker(
                 "shrink.validate.trials:in_worker",
                 *(trial, serialized, schedule, batch, cap),

@@ -129,8 +129,7 @@ class Case:
         shape = (None if self.is_free else STEPS, *([] if self.is_text else [WIDTH]))
         h = inputs = keras.Input(shape, dtype="int32" if self.is_text else "float32")
         kinds = ["functional", "sequential", "nested", "tempered", "own step", "stack", "untold"]
-        subclassed = "microbatch" in self.passes
-        self.kind = self.pick({k: k for k in kinds}, [4, 2, 1, 1, 1, 2 * subclassed, subclassed])
+        self.kind = self.pick({k: k for k in kinds}, [4, 2, 1, 1, 1, 2, 1])
         has_attention = any(isinstance(part, layers.MultiHeadAttention) for part in parts)
         is_chain = len(set(map(id, parts))) == len(parts) and not has_attention
         if self.kind == "sequential" and is_chain:

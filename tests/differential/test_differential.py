@@ -1,6 +1,5 @@
 """Random models, written as people write them, through `rewrite` and against plain Keras."""
 
-import gc
 import os
 
 import numpy as np
@@ -28,17 +27,6 @@ def rewritten(case):
         if error.smallest_bytes >= found.peak_bytes:
             pytest.skip("every pass declined")
         return shrink.rewrite(case.model, error.smallest_bytes, **options, validate=False)
-
-
-@pytest.fixture(autouse=True)
-def one_collection():
-    """Tracing makes many objects, and each collection would walk all of TensorFlow's."""
-    gc.freeze()
-    gc.disable()
-    yield
-    gc.collect()
-    gc.unfreeze()
-    gc.enable()
 
 
 def assert_same_logs(found, expected):

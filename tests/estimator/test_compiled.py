@@ -6,8 +6,11 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from benchmarks.workloads import CASES
+from shrink.estimator.allocators import heap_gaps
 from shrink.estimator.profiles import profile_for
+from shrink.estimator.program.nodes import Op, Value
 from shrink.estimator.simulate import simulate
+from shrink.estimator.trace import Buffer, MemoryTrace
 from shrink.internals.deferred import deferred_weights
 
 GPU = profile_for("gpu", jit_compile=True)
@@ -98,10 +101,14 @@ def test_kernels_that_share_a_small_input_have_their_results_at_once():
 
 def test_a_value_is_freed_after_a_barrier_that_was_the_last_to_read_it():
     def waiting(x):
-        zero = xla.optimization_barrier(tf.zeros(()), x @ x)[0]
+        zero = xla.optimization_barrier(tf.reduce_sum(square := x @ x), square)[0]
         return tf.reduce_sum((x + zero) @ x)
 
     assert units(waiting) == 3
+
+
+def test_a_barrier_drops_what_nothing_else_reads():
+    assert units(lambda x: xla.optimization_barrier(tf.reduce_sum(x), x @ x)[0]) == 1
 
 
 def test_a_variable_is_updated_in_place_even_inside_a_loop():
@@ -129,6 +136,19 @@ def test_a_loop_adds_products_to_its_accumulator_in_place():
         return tf.while_loop(lambda i, _: i < 8, add, (0, tf.zeros_like(x)), maximum_iterations=8)
 
     assert units(accumulate) == 2
+
+
+@pytest.mark.parametrize(("maker", "holes"), [("While", 0.5), ("MatMul", 0)])
+def test_the_packing_of_tensors_that_a_loop_carries_counts_at_its_worst(maker, holes):
+    value = Value((1,), "uint8", 1, Op(maker, "", [], []))
+    lives = [(2, 0, 6), (2, 0, 1), (2, 6, 8), (1, 2, 8)]
+    trace = MemoryTrace()
+    trace.buffers = [
+        Buffer(size * UNIT // 2, value, start=start, end=end, overwrites=((start, value),))
+        for size, start, end in lives
+    ]
+    trace.now = 8
+    assert heap_gaps(trace) == holes * UNIT
 
 
 def test_a_thin_product_over_an_odd_length_copies_its_operands():

@@ -102,6 +102,12 @@ class TestTinyBudgets:
         assert names(plan) == ["microbatch", "tile"]
         file.assert_matches(model, random(2, 1001, 1))
 
+    def test_strips_leave_group_normalization_whole(self, stack, file):
+        norm = layers.GroupNormalization(1)
+        model = stack((1001, 2), layers.Conv1D(64, 3), norm, layers.Conv1D(2, 3))
+        with pytest.raises(BudgetError):
+            self.fit(model, file, 0.3, (1001, 2), allow="exact")
+
     def test_samples_that_see_each_other_are_not_split(self, stack, file):
         centre = layers.Lambda(lambda x: x - keras.ops.mean(x, axis=0), name="centre")
         model = stack((4,), layers.Dense(500, "relu"), centre, layers.Dense(1))

@@ -17,6 +17,7 @@ def test_every_version_has_files():
     assert {int(file.name.split("-")[0]) for file in FILES} == set(range(1, FORMAT + 1))
 
 
+@pytest.mark.filterwarnings("error:.*layer:shrink.ShrinkWarning")  # the plan must still match them
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
 def test_a_saved_model_answers_and_goes_on_training_as_it_did(file):
     model, saved = shrink.load(file), np.load(file.with_suffix(".npz"))

@@ -10,7 +10,7 @@ from keras import layers
 
 import shrink
 from shrink.runtime.plan import FORMAT, Block
-from tests.formats.classes import Tagger
+from tests.formats.classes import Gated, Stepping, Tagger
 from tests.helpers import scheduled
 
 RANDOM = np.random.default_rng(0)
@@ -38,14 +38,26 @@ def every_approximation():
         layer.trainable = False
     model = keras.Sequential([keras.Input((8,), dtype="int32"), *frozen, layers.Dense(64)])
     model.compile("adam", "mse")
-    for name in ("int8", "float16", "optimizer-state"):
+    model = smallest(model, "int8", "float16", "optimizer-state")
+    return model, RANDOM.integers(256, size=(4, 8)), RANDOM.random((4, 64))
+
+
+def inside_blocks():
+    model = keras.Sequential([keras.Input((64,)), Gated(), layers.Dense(2)])
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    model = smallest(model, "int8", "low-rank", "float16")
+    return model, RANDOM.random((4, 64)), RANDOM.random((4, 2))
+
+
+def smallest(model, *passes):
+    for name in passes:
         options = {"device": "gpu", "reserve": 0, "validate": False, "passes": name}
         options["batch_size"] = 4096 if name == "float16" else 1
         try:
             shrink.rewrite(model, 1, **options)
         except shrink.BudgetError as error:
             model = shrink.rewrite(model, error.smallest_bytes, **options)
-    return model, RANDOM.integers(256, size=(4, 8)), RANDOM.random((4, 64))
+    return model
 
 
 def converted():
@@ -57,18 +69,28 @@ def converted():
     return shrink.rewrite(old, "1GB", validate=False), RANDOM.random((4, 3)), RANDOM.random((4, 3))
 
 
-def subclassed():
-    model, x = Tagger(), RANDOM.integers(9, size=(8, 64), dtype="int32")
+def subclassed(cls=Tagger, **options):
+    model, x = cls(), RANDOM.integers(9, size=(8, 64), dtype="int32")
     model.compile("adam", "mse")
     batch = (x, RANDOM.random((8, 64, 1), "float32"))
-    options = {"data": batch, "batch_size": 8, "device": "cpu", "reserve": 0}
-    budget = shrink.estimate(model, **options).peak_bytes * 3 // 4
-    return shrink.rewrite(model, budget, **options, allow="exact", validate=False), *batch
+    workload = {"data": batch, "batch_size": 8, "device": "cpu", "reserve": 0}
+    budget = shrink.estimate(model, **workload).peak_bytes * 3 // 4
+    options |= {"allow": "exact", "validate": False}
+    return shrink.rewrite(model, budget, **workload, **options), *batch
+
+
+def opened_call():
+    return subclassed(own_loop=True)
+
+
+def own_step():
+    return subclassed(Stepping)
 
 
 if __name__ == "__main__":
     keras.utils.set_random_seed(0)
-    for make in (every_block, every_approximation, converted, subclassed):
+    makers = every_block, every_approximation, converted, subclassed, inside_blocks
+    for make in (*makers, opened_call, own_step):
         path = Path(__file__).with_name(f"{FORMAT}-{make.__name__}.keras")
         if not path.exists():
             model, x, y = make()

@@ -25,12 +25,10 @@ def build(cls=keras.Sequential, **options):
 def without_xla():
     return build(jit_compile=False)
 
-class Own(keras.Sequential):
-    def train_step(self, data):
-        return super().train_step(data)
-
-def own_step():
-    return build(Own)
+def unpicklable():
+    model = build()
+    model.layers[0].numbers = (number for number in range(3))
+    return model
 """
 
 
@@ -68,7 +66,7 @@ def test_on_a_busy_card_the_peak_stays_an_estimate(command):
 
 
 def test_a_model_that_no_worker_can_rebuild_is_not_trained_on_the_host_instead(command):
-    checked = command("net.py:own_step", "--batch-size", "2")["validation"]
+    checked = command("net.py:unpicklable", "--batch-size", "2")["validation"]
     assert "at full size" not in checked["losses"] and "is an estimate" in " ".join(
         checked["notes"]
     )

@@ -11,13 +11,18 @@ from tensorflow.python.eager import context
 
 from shrink.internals import (
     deferred,
+    hub,
     inlining,
     keras_api,
+    keras_calls,
+    keras_copies,
     keras_fit,
     keras_io,
+    keras_pickle,
     patching,
     tf_api,
     tf_graphs,
+    tf_ops,
 )
 from tests.helpers import address_of
 
@@ -36,6 +41,8 @@ def model():
 def test_deferred_weights_take_no_memory_until_they_are_needed():
     with deferred.deferred_weights():
         first, second = (keras.Variable(keras.initializers.Ones(), (5000,)) for _ in range(2))
+        assert deferred.is_deferring()
+    assert not deferred.is_deferring()
     assert not deferred.has_value(first) and not keras_api.same_storage(first, second)
     (optimizer := keras.optimizers.SGD(0.0)).build([first])
     deferred.materialize([first])
@@ -45,6 +52,17 @@ def test_deferred_weights_take_no_memory_until_they_are_needed():
     assert second.numpy().sum() == 5000
     with deferred.lazy_weights():
         assert keras.Variable(keras.initializers.Ones(), (5000,)).numpy().sum() == 5000
+
+
+def test_a_model_is_pickled_by_its_state(model, tmp_path):
+    model.compile("adam", "mse")
+    model.train_on_batch(X, X[:, :2])
+    copy = keras_pickle.loads(keras_pickle.dumps(model, tmp_path / "values"))
+    assert copy.train_function is None and not copy.optimizer.built
+    assert copy.get_config() == model.get_config()
+    np.testing.assert_array_equal(copy(X), model(X))
+    copy.layers[0].alias = copy.layers[0].kernel  # which its tracker must know already
+    assert len(keras_api.own_variables(copy.layers[0])) == 2
 
 
 def test_attributes_are_overridden_unseen_by_keras_and_put_back(model):
@@ -312,3 +330,126 @@ def test_swapping_is_off_only_inside_and_only_with_a_card(monkeypatch):
         with tf_api.without_swapping():
             assert setting().memory_optimization == expected
         assert setting().memory_optimization == setting().DEFAULT_MEM_OPT
+
+
+def test_a_keras_hub_task_is_told_by_the_name_of_its_base(model):
+    """tests/hub holds this to the real class."""
+
+    def checked_call(self, *args, **kwargs):
+        return keras.Model.__call__(self, *args, **kwargs)
+
+    members = {"__call__": checked_call, "__module__": "keras_hub.src.utils.pipeline_model"}
+    task = type("PipelineModel", (keras.Model,), members)
+    own = type("Own", (task,), {"__call__": checked_call})
+    assert [hub.has_own_dunder_call(each) for each in (model, task(), own())] == [0, 0, 1]
+    own.preprocess_samples = lambda self, x: x + 1
+    found = own()
+    assert hub.preprocesses(found) and not hub.preprocesses(model)
+    with hub.without_preprocessing(found):
+        assert found.preprocess_samples(X) is X
+    assert found.preprocess_samples(1) == 2
+    raw = tf.data.Dataset.range(9).batch(4)
+    fed = raw.map(found.preprocess_samples, tf.data.AUTOTUNE).prefetch(tf.data.AUTOTUNE)
+    assert hub.before_preprocessing(found, fed) is raw
+    assert hub.before_preprocessing(model, fed) is fed
+
+
+def test_a_layers_call_can_be_watched_at_both_depths(model):
+    seen = []
+
+    def note(call, layer, *args, **kwargs):
+        state = keras_calls.is_outermost(layer), keras_calls.is_inferring_shapes()
+        seen.append((layer, *state, keras_calls.call_context()))
+        return call(layer, *args, **kwargs)
+
+    (only,) = model.layers
+    with keras_calls.settled_call(note):
+        model(X, training=True)
+    assert seen == [(model, 1, 0, {"training": True}), (only, 0, 0, {"training": True})]
+    with keras_calls.layer_call(note), keras_api.inside_a_call(training=False):
+        only(X)
+    assert seen[2] == (only, 0, 0, {"training": False}) and only in keras_calls.sublayers(model)
+    with keras_calls.layer_call(note):
+        block = type("Block", (keras.Layer,), {"call": lambda _, x: only(x)})()
+        block.compute_output_spec(keras.KerasTensor((2, 3)))
+    assert seen[-1][:3] == (only, 0, 1)
+
+
+def test_a_dropout_layer_draws_through_the_back_ends_function():
+    with keras_calls.dropout(lambda _, x, rate, noise_shape, seed: x * rate):
+        np.testing.assert_array_equal(keras.layers.Dropout(0.5)(X, training=True), X / 2)
+
+
+def test_a_tensor_that_a_forward_accumulator_follows_has_tangents():
+    x, other = tf.ones(2), tf.zeros(2)
+    with tf.autodiff.ForwardAccumulator(x, x):
+        assert tf_api.has_tangents([other, x * 2]) and not tf_api.has_tangents([other])
+
+
+def test_a_traced_operation_runs_again_with_its_gradient():
+    graph = tf.function(lambda x: tf.concat([x, x], 1)).get_concrete_function(X).graph
+    (op,) = (op for op in graph.get_operations() if op.type == "ConcatV2")
+    assert not tf_ops.calls_functions(op) and not tf_api.is_recording()
+
+    def gradient(x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            assert tf_api.is_recording()
+            (y,) = tf_ops.run_op(op.type, [x, x, 0], tf_ops.attributes_of(op), 1)
+        assert y.shape == (4, 3)
+        return tape.gradient(y, x)
+
+    for run in (gradient, tf.function(gradient)):
+        np.testing.assert_array_equal(run(X), 2 * X)
+
+
+def test_only_seeds_that_tensorflow_made_up_are_drawn_anew():
+    def draws():
+        tf_ops.mark_seeds(tf.compat.v1.get_default_graph())
+        ops = [tf.random.uniform([4], seed=seed).op for seed in (None, 5)]
+        again = [(op.type, list(op.inputs), tf_ops.attributes_of(op), 1) for op in ops]
+        return [[tf_ops.run_op(*each)[0] for _ in range(2)] for each in again]
+
+    tf.random.set_seed(0)
+    made_up, given = tf.function(draws)()
+    assert not np.array_equal(*made_up) and np.array_equal(*given)
+
+
+def test_a_copy_runs_another_graph_and_its_original_does_not(model):
+    for original in (model, keras.Model(model.inputs[0], model.outputs[0])):
+        old, new, inputs = original.layers[-1], layers.Dense(5), keras.Input((3,))
+        copy = keras_api.shallow_copy(original, type(original))
+        keras_copies.swap_sublayers(copy, {old: new})
+        keras_copies.adopt_graph(copy, keras.Model(inputs, new(inputs)))
+        assert copy(X).shape == (2, 5) and original(X).shape == (2, 2)
+        assert copy.weights[0] is new.kernel and original.weights[0] is old.kernel
+
+
+def test_a_copy_shares_an_attribute_that_is_named_like_checkpoint_state(model):
+    tf.train.Checkpoint(model=model)
+    ours = [name for name in vars(model) if name.startswith("_self_")]
+    assert ours and all(map(keras_api.is_checkpoint_state, ours))
+    block = keras.Layer()
+    block._self_attention = layers.Dense(2)
+    assert keras_api.shallow_copy(block, keras.Layer)._self_attention is block._self_attention
+
+
+def test_a_wrapper_takes_the_arguments_of_its_layer():
+    class Wrapper(keras.Layer):
+        def call(self, *args, **kwargs):
+            return kwargs
+
+    keras_copies.take_arguments_of(wrapper := Wrapper(), layers.Dropout(0.5))
+    assert wrapper(X, training=True) == {"training": True}
+
+
+def test_a_layer_can_be_built_while_the_one_around_it_is_deserialized(model):
+    class Holder(keras.Layer):
+        @classmethod
+        def from_config(cls, config):
+            with keras_copies.building_at_once():
+                return keras.saving.deserialize_keras_object(inner).kernel.shape
+
+    inner = keras.saving.serialize_keras_object(model.layers[0])
+    outer = {"class_name": "Holder", "config": {}}
+    assert keras.saving.deserialize_keras_object(outer, {"Holder": Holder}) == (3, 2)

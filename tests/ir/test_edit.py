@@ -6,6 +6,7 @@ from keras import layers
 
 from shrink.internals.keras_api import set_own_trainable
 from shrink.ir import edit
+from shrink.runtime.clones import remake
 from tests.quality.support import noise, reloaded, workload
 
 
@@ -23,7 +24,7 @@ def test_a_layer_is_replaced_inside_a_shared_nested_model_and_all_else_is_kept(t
     x = {"left": np.array([[1, 2, 0, 0, 0]]), "right": np.array([[3, 4, 5, 6, 0]])}
     expected, config = model(x), model.get_config()
     old = model.get_layer("encoder").get_layer("inner")
-    new = edit.remake(old)
+    new = remake(old)
     rebuilt = edit.rebuild(model, {id(old): edit.Edit([layers.Identity(), new])})
     new.set_weights(old.get_weights())
 

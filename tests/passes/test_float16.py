@@ -5,7 +5,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from shrink.ir import edit
+from shrink.ir import reach
 from shrink.ir.strip import strip
 from shrink.options import Options
 from shrink.passes import float16
@@ -17,8 +17,8 @@ from tests.quality.support import applied, error, noise, reloaded, workload
 
 
 def halved(model):
-    named = edit.named_layers(model)
-    return {name for name, layer in named.items() if layer.compute_dtype == "float16"}
+    named = reach.outer_layers(model)
+    return {name for layer, name in named.items() if layer.compute_dtype == "float16"}
 
 
 def test_hidden_layers_compute_in_16_bits_over_the_same_weights(tmp_path):

@@ -100,11 +100,11 @@ class Subclassed(keras.Model):
         return x
 
 
-def test_a_subclassed_model_is_split_by_rows_and_told_why_not_otherwise(tmp_path):
+def test_a_subclassed_model_is_split_by_rows(tmp_path):
     model, batch = Subclassed(), random_batch(plain(), ROWS)
     model.compile("adam", "mse")
     small = rewritten(model, 0.3, data=batch)
-    assert "subclassed" in names(small, "skipped")["recompute"]["reason"]
+    assert "microbatch" in names(small, "passes")
     assert training_peak(small, batch) < 0.6 * training_peak(model, batch)
     small.save(tmp_path / "small.keras")
     loaded = shrink.load(tmp_path / "small.keras")
@@ -127,7 +127,7 @@ def test_a_model_keeps_its_own_training_step(tmp_path):
     model.compile("sgd", "mse")
     small, batch = rewritten(model, validate=True, allow="exact"), random_batch(model, ROWS)
     assert isinstance(small, Ascending) and names(small)
-    assert "in this process" in str(shrink.report(small))
+    assert shrink.report(small).to_dict()["validation"]["measured_peak_bytes"]
     assert training_peak(small, batch) < 0.6 * training_peak(model, batch)
     small.save(tmp_path / "small.keras")
     assert isinstance(shrink.load(tmp_path / "small.keras"), Ascending)

@@ -164,7 +164,7 @@ def test_validation_leaves_no_trace_in_a_tf_function_of_the_models():
     dropping.compile(keras.optimizers.SGD(0.0), "mse")
     batch = batch_for(dropping)
     small = shrunk(dropping, 0.5)
-    assert passes_of(small) == ["microbatch"]
+    assert passes_of(small) == ["microbatch", "recompute"]
     assert small.evaluate(*batch) == pytest.approx(dropping.evaluate(*batch))
     assert len(set(dropping.fit(*batch, epochs=3, shuffle=False).history["loss"])) == 3
     stepping = TracedStep([keras.Input((64, 8)), layers.Dense(1)])

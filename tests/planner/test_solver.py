@@ -99,6 +99,21 @@ def test_a_pass_is_asked_only_about_its_own_nodes_and_is_credited_with_its_block
     assert not plain.passes and all(candidate.passes == {"mine"} for candidate in others)
 
 
+def test_every_attention_layer_of_a_deep_model_gets_its_block():
+    count, heavy = 240, range(3, 240, 8)
+    nodes = [NodeCost((i,), (i + 1,), (i,), 1000 * (i in heavy), 0, 0, 1, 2) for i in range(count)]
+    sizes = dict.fromkeys(range(1, count + 1), 1)
+    spans = Spans(Chain(nodes, sizes, frozenset(sizes), frozenset([count]), 1), [0] * count)
+
+    def chunks(start, stop):
+        if start in heavy and stop == start + 1:
+            yield FirstBlock(2, [ParetoPoint(10, 4, (Block("chunk", start, stop),))])
+
+    cuts = [cut for index in heavy for cut in (index, index + 1)]
+    least = Solver(spans, chunks, lambda *_: (), cuts, minor=cuts).pareto_front(0, count)[-1]
+    assert [block.start for block in least.blocks] == list(heavy) and least.peak < 1000
+
+
 def test_ten_times_the_layers_takes_no_more_than_twenty_times_the_work(monkeypatch):
     def work(count):
         spans, seen = random_spans(count, 0), []

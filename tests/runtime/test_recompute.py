@@ -54,3 +54,14 @@ def test_xla_keeps_the_second_run_behind_a_barrier():
     small.optimizer.build(small.trainable_variables)
     step = tf.function(small.train_step, jit_compile=True, autograph=False)
     assert step.experimental_get_compiler_ir(batch)(stage="hlo").count(" opt-barrier(") == 2
+
+
+def test_under_xla_the_second_run_waits_for_the_filter_gradients_of_later_layers():
+    model = keras.Sequential([keras.Input((6, 6, 1)), *(layers.Conv2D(2, 2) for _ in range(3))])
+    small = scheduled(model, Block("recompute", 0, 1))
+    batch = random_batch(model, 2)
+    assert_same_step(model, small, batch, mode="xla")
+    step = tf.function(small.train_step, jit_compile=True, autograph=False)
+    ops = step.get_concrete_function(tuple(map(tf.constant, batch))).graph.get_operations()
+    first = next(op for op in ops if op.type == "XlaOptimizationBarrier")
+    assert [tensor.op.type for tensor in first.inputs].count("Conv2DBackpropFilter") == 2

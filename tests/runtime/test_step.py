@@ -126,7 +126,8 @@ def test_several_inputs_and_outputs_keep_their_weights_and_logs():
         )
 
 
-def test_a_coupled_loss_backpropagates_through_the_masks_that_it_saw():
+@pytest.mark.parametrize("mode", ["graph", "xla"])
+def test_a_coupled_loss_backpropagates_through_the_masks_that_it_saw(mode):
     model = keras.Sequential(
         [keras.Input((8,)), layers.Dropout(0.5), layers.Dense(1, use_bias=False)]
     )
@@ -135,12 +136,45 @@ def test_a_coupled_loss_backpropagates_through_the_masks_that_it_saw():
     def squared_total(_, y_pred):
         return ops.sum(y_pred) ** 2
 
+    small = scheduled(model, Block("recompute", 0, 1), micro_rows=4)
     changes, logs = take_step(
-        scheduled(model, micro_rows=2), (x, x[:, :1]), keras.optimizers.SGD(1.0), loss=squared_total
+        small, (x, x[:, :1]), keras.optimizers.SGD(1.0), loss=squared_total, mode=mode
     )
     # The loss is quadratic in the kernel, so kernel . gradient is twice the loss.
     gradient = -next(iter(changes.values()))
     assert np.sum(gradient * model.weights[0].numpy()) == pytest.approx(2 * logs["loss"], rel=1e-4)
+
+
+def test_dropout_in_a_compiled_loop_needs_no_generator_and_draws_independent_masks():
+    class Total(keras.metrics.Metric):
+        """It keeps the outputs, so that they can be looked at."""
+
+        def __init__(self):
+            super().__init__()
+            self.seen = self.add_variable((4, 3, 2**14), "zeros")
+
+        def update_state(self, _, y_pred, sample_weight=None):
+            self.seen.assign(y_pred)
+
+        def result(self):
+            return self.seen
+
+    inputs = keras.Input((1, 2**14))
+    h = layers.PReLU(shared_axes=[1, 2])(inputs)
+    model = keras.Model(
+        inputs, layers.Concatenate(1)([layers.Dropout(0.3, seed=s)(h) for s in (0, 1, 2)])
+    )
+    small, batch = scheduled(model, micro_rows=1), (tf.ones((4, 1, 2**14)), tf.ones((4, 3, 1)))
+    small.compile("sgd", "mse", metrics=[Total()])
+    step = tf.function(small.train_step, jit_compile=True, autograph=False)
+    outputs = np.reshape([step(batch)["total"] for _ in range(3)], (36, -1))
+    assert "rng" not in step.experimental_get_compiler_ir(batch)(stage="hlo").lower()
+    np.testing.assert_allclose(np.unique(outputs), [0, 1 / 0.7], rtol=1e-6)
+    # Each bound is five standard errors. A mask is compared with all others, and their shifts.
+    kept = outputs > 0
+    assert np.abs(kept.mean(1) - 0.7).max() < 5 * (0.21 / 2**14) ** 0.5
+    correlations = np.corrcoef([*kept, *np.roll(kept, 1, 1), *np.roll(kept, 128, 1)])
+    assert np.abs(correlations - np.eye(108)).max() < 5 / 2**7
 
 
 def test_unfreezing_batch_normalization_warns_and_stays_exact():

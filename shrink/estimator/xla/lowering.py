@@ -90,7 +90,7 @@ class _Lowering(Emitter):
         if node.bodies:
             return self._control_flow(node, inputs)
         if op_type == "XlaOptimizationBarrier":
-            return self.emit(Kind.BARRIER, inputs, inputs, updates=inputs).outputs
+            return self._barrier(node, inputs)
         if any(value.is_list for value in (*node.inputs, *outputs)):
             return self._list(node, inputs)
         if kinds.writes_variable(op_type):
@@ -122,6 +122,14 @@ class _Lowering(Emitter):
         if op_type in kinds.CROSS_ENTROPIES or op_type in ("Softmax", "LogSoftmax"):
             return self._softmax(node, inputs)
         return self.emit(Kind.OPAQUE, inputs, outputs, flops=node_flops(node)).outputs
+
+    def _barrier(self, node: Op, inputs: list[Value]) -> list[Value]:
+        """XLA drops the operands that nothing reads, before the barrier or after it."""
+        pairs = enumerate(zip(node.inputs, node.outputs, strict=True))
+        kept = [at for at, (given, made) in pairs if self.uses[made] or self.uses[given] > 1]
+        held = [inputs[at] for at in kept]
+        gated = self.emit(Kind.BARRIER, held, held, updates=held).outputs
+        return list((dict(enumerate(inputs)) | dict(zip(kept, gated, strict=True))).values())
 
     def _assign(self, op_type: str, inputs: list[Value]) -> Value:
         if op_type == "AssignVariableOp":

@@ -69,6 +69,20 @@ def as_fit_gives(source: Any) -> Any:
     return keras.utils.pack_x_y_sample_weight(*map(column, _split(loaded.contents, [], [], [])))
 
 
+def raw_parts(source: Any) -> tuple[Any, Any, Any]:
+    """The inputs, targets and sample weights as arrays, whatever a model would make of them."""
+
+    def arrays(values: Any) -> Any:
+        if isinstance(values, Mapping):
+            return {key: arrays(value) for key, value in values.items()}
+        if isinstance(values, tuple):  # a list holds rows, as it does for a KerasHub task
+            return tuple(map(arrays, values))
+        return None if values is None else data_sources.to_host(values)
+
+    x, y, weights = map(arrays, _split(source, [], [], []))
+    return x, y, weights
+
+
 def read_data(source: Any, model: keras.Model, *, loss: Any = None, targets: bool = True) -> Data:
     """Read a file, arrays or a data set. `loss` decides between integer and one-hot labels.
 

@@ -153,7 +153,7 @@ def take_batches(source: Any) -> tuple[Any, int, list[str]]:
     batches: list[list[Any]] = []
     structure, rows, size, notes = None, 0, 0, []
     try:
-        for batch in _batches(source):
+        for batch in batches_of(source):
             arrays = [to_host(leaf) for leaf in keras.tree.flatten(batch) if leaf is not None]
             if not all(array.shape for array in arrays):
                 raise InputError("The data set yields single values. Batch it, as `fit` needs.")
@@ -192,7 +192,7 @@ def take_batches(source: Any) -> tuple[Any, int, list[str]]:
     return keras.tree.pack_sequence_as(structure, joined), batch_size, notes
 
 
-def _batches(source: Any) -> Any:
+def batches_of(source: Any) -> Any:
     if isinstance(source, tf.data.Dataset):
         with tf.device("CPU:0"):
             source = iter(source)

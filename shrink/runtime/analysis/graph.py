@@ -1,8 +1,12 @@
 """A model as a flat list of layer calls, with nested models opened up."""
 
+import contextlib
+import contextvars
+import dataclasses
 import functools
+import operator
 from collections import Counter
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +17,13 @@ import tensorflow as tf
 from shrink.internals import keras_api
 from shrink.runtime.analysis import masks
 from shrink.runtime.analysis.tracing import Trace
+
+_bypassed = contextvars.ContextVar[Any]("bypassed", default=None)
+
+
+def is_bypassed(layer: Any) -> bool:
+    """Whether the call of `layer` in progress is a node's, which must not follow a plan."""
+    return _bypassed.get() is layer
 
 
 @functools.cache
@@ -59,15 +70,25 @@ class Node:
     takes_training: bool = True
     # Keras 3.13 adds it to a Sequential to make a mask, under a new name at each loading.
     is_implied: bool = False
+    # For a call that was traced: what the calls around it handed down, such as `training`.
+    context: Mapping[str, Any] | None = None
+    bypasses_plan: bool = False
 
     @property
     def variables(self) -> list[keras.Variable]:
         """Weights, random states and metrics' totals."""
         if not isinstance(self.operation, keras.Layer):
-            return []
+            return list(getattr(self.operation, "variables", ()))
         return [*self.operation.variables, *self.operation.metrics_variables]
 
+    @property
+    def layers(self) -> list[keras.Layer]:
+        """Those that it calls, or in whose name it adds a loss."""
+        return [*keras_api.all_layers(self.operation), *getattr(self.operation, "loss_layers", ())]
+
     def is_training(self, training: bool | None) -> bool | None:
+        if self.context is not None:
+            return self.fixed_training
         if not self.takes_training:
             return None
         if self.fixed_training is None or (training is not None and not _modes_seen()[0]):
@@ -81,16 +102,31 @@ class Node:
         )
         return args, kwargs
 
-    def run(self, values: MutableMapping[int, Any], training: bool | None) -> None:
+    def run(
+        self,
+        values: MutableMapping[int, Any],
+        training: bool | None,
+        through: Callable[..., Any] = operator.call,
+    ) -> None:
         """Make the call on tensors from `values`, and add its results to them."""
         args, kwargs = self.bind(values)
         mode = self.is_training(training)
-        if isinstance(self.operation, keras.Layer) and mode is not None:
+        if isinstance(self.operation, keras.Layer) and mode is not None and self.context is None:
             kwargs = {**kwargs, "training": mode}
-        results = keras.tree.flatten(self.operation(*args, **kwargs))
+        with self._surroundings():
+            results = keras.tree.flatten(through(self.operation, *args, **kwargs))
         if len(results) > len(self.outputs):
             results = [result for result in results if result is not None]
         values.update(zip(self.outputs, results, strict=False))
+
+    @contextlib.contextmanager
+    def _surroundings(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self.context is not None:
+                stack.enter_context(keras_api.inside_a_call(**self.context))
+            if self.bypasses_plan:
+                stack.callback(_bypassed.reset, _bypassed.set(self.operation))
+            yield
 
 
 class Graph:
@@ -158,7 +194,7 @@ class Graph:
                 self._lasting_mode = fixed
             fixed = next((m for m in (fixed, self._lasting_mode, training) if m is not None), None)
             arguments = keras.tree.map_structure(to_ref, (args, kwargs))
-            used, given = _value_ids(arguments), _value_ids(arguments[0])
+            used, given = value_ids_in(arguments), value_ids_in(arguments[0])
             name = prefix + operation.name
             self._calls[name] += 1
             if self._calls[name] > 1:
@@ -199,32 +235,51 @@ class Graph:
 
 
 class CallGraph(Graph):
-    """A model with a `call` of its own, as one node, for batches like `x` in one mode.
+    """One call of a layer or a model, as one node, for tensors like those in `arguments`.
 
-    Raises `UntraceableError` if the model does not take them.
+    It is made in a mode, or else in the `context` of a real call. The layer has this `path` in the
+    model. Raises `UntraceableError` if it does not take such tensors.
     """
 
-    def __init__(self, model: keras.Model, x: Any, training: bool) -> None:
-        self._x, self._training = keras.tree.map_structure(_spec, x), training
-        super().__init__(model)
+    def __init__(
+        self,
+        layer: keras.Layer,
+        arguments: Any,
+        training: bool | None = None,
+        *,
+        context: Mapping[str, Any] | None = None,
+        path: str = "",
+    ) -> None:
+        self.path, self.tensors, self._opened = path, [], []
+        given = [item for item in keras.tree.flatten(arguments) if _is_dense(item)]
+        arguments = keras.tree.map_structure(self._reference, arguments)
+        self.inputs = value_ids_in(arguments)
+        mode = None if context is None else arguments[1].get("training", context.get("training"))
+        node = Node(path or layer.name, layer, arguments, self.inputs, (), mode)
+        node = dataclasses.replace(
+            node,
+            takes_training=keras_api.takes_training(layer),
+            context=context,
+            bypasses_plan=True,
+        )
 
-    def _read(self, model: keras.Model) -> None:
-        def number(spec: Any) -> Any:
-            if spec is None:
-                return None
-            return ValueRef(self._number(keras.KerasTensor(tuple(spec.shape), spec.dtype.name)))
+        def note(layer: keras.Layer, /, *args: Any, **kwargs: Any) -> None:
+            self._results = keras.tree.map_structure(spec_of, layer(*args, **kwargs))
 
-        def call(x: Any) -> list[Any]:
-            outputs = model(x, training=self._training) if has_mode else model(x)
-            self._results = keras.tree.map_structure(_spec, outputs)
+        def call(tensors: list[tf.Tensor], masks: list[Any]) -> list[Any]:
+            for tensor, mask in zip(tensors, masks, strict=True):
+                keras_api.set_mask(tensor, mask)
+            node.run(dict(zip(self.inputs, tensors, strict=True)), training, note)
             return []
 
-        has_mode = keras_api.takes_training(model)
-        Trace(call, self._x)
-        given, made = (keras.tree.map_structure(number, s) for s in (self._x, self._results))
-        self.inputs, self.outputs = _value_ids(given), _value_ids(made)
-        arguments: Any = ((given,), {})
-        self.nodes = [Node(model.name, model, arguments, self.inputs, self.outputs, None, has_mode)]
+        Trace(call, list(map(spec_of, given)), [spec_of(keras_api.mask_of(t)) for t in given])
+        self.outputs = value_ids_in(keras.tree.map_structure(self._reference, self._results))
+        self.nodes = [dataclasses.replace(node, outputs=self.outputs)]
+
+    def _reference(self, item: Any) -> Any:
+        if not _is_dense(item):
+            return item
+        return ValueRef(self._number(symbolic_like(item, keras_api.mask_of(item))))
 
     def flatten_inputs(self, x: Any) -> list[Any]:
         return [tf.convert_to_tensor(leaf) for leaf in keras.tree.flatten(x) if leaf is not None]
@@ -234,11 +289,23 @@ class CallGraph(Graph):
         return keras.tree.map_structure(lambda spec: spec and next(results), self._results)
 
 
-def _value_ids(structure: Any) -> tuple[int, ...]:
+def value_ids_in(structure: Any) -> tuple[int, ...]:
     return tuple(item.index for item in keras.tree.flatten(structure) if isinstance(item, ValueRef))
 
 
-def _spec(tensor: Any) -> tf.TensorSpec | None:
+def symbolic_like(tensor: Any, mask: Any) -> keras.KerasTensor:
+    """For a tensor and its mask, or for their specs."""
+    result = keras.KerasTensor(tuple(tensor.shape), tf.as_dtype(tensor.dtype).name)
+    if mask is not None:
+        keras_api.set_mask(result, symbolic_like(mask, None))
+    return result
+
+
+def _is_dense(item: Any) -> bool:
+    return isinstance(item, tf.Tensor | tf.TensorSpec)
+
+
+def spec_of(tensor: Any) -> tf.TensorSpec | None:
     return None if tensor is None else tf.TensorSpec(tensor.shape, tensor.dtype)
 
 

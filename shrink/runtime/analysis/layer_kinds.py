@@ -47,9 +47,9 @@ _TABLE: list[tuple[Kind, Analysis, list[type]]] = [
     ("merge", ROWS | GRIDS, _named("Maximum Minimum")),
     ("concatenate", _ALL, _named("Concatenate")),
     # These work along the axes that their `axis` names.
-    ("along-axes", _ALL, _named("LayerNormalization")),
+    ("along-axes", _ALL, _named("LayerNormalization GroupNormalization")),
     ("along-axes", TILES | GRIDS, _named("BatchNormalization")),
-    ("along-axes", ROWS | GRIDS, _named("GroupNormalization Softmax")),
+    ("along-axes", ROWS | GRIDS, _named("Softmax")),
     ("along-axes", GRIDS, _named("UnitNormalization Normalization")),
     ("convolution", _ALL, _named("Conv# DepthwiseConv# SeparableConv#")),
     ("convolution", ROWS | TILES, [Int8Conv]),

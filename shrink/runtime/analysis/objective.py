@@ -7,7 +7,7 @@ from typing import Any, Literal
 import keras
 import tensorflow as tf
 
-from shrink.internals import keras_api, keras_fit
+from shrink.internals import hub, keras_api, keras_fit
 from shrink.runtime.analysis.coupling import EACH_ROW
 from shrink.runtime.analysis.graph import Graph
 from shrink.runtime.analysis.stock import is_stock
@@ -169,7 +169,7 @@ def _bypassed(model: keras.Model, graph: Graph) -> str:
         return "it has a `losses` property of its own"
     if graph.nodes and graph.nodes[0].operation is model:
         return ""
-    if type(model).__call__ is not keras.Model.__call__:
+    if hub.has_own_dunder_call(model):
         return "it has a `__call__` of its own"
     return "" if model.activity_regularizer is None else "it has an activity regularizer as a whole"
 

@@ -2,10 +2,10 @@
 
 import functools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import keras
-import tensorflow as tf
 from keras import layers
 
 from shrink.internals import keras_api
@@ -28,16 +28,23 @@ def is_stock(thing: Any) -> bool:
 
 def is_users_attribute(name: str) -> bool:
     """Whether a model's attribute of this name is public, and none that Keras sets."""
-    return not name.startswith("_") and name not in _model_attributes()
+    return not name.startswith("_") and not is_keras_attribute(name)
+
+
+def is_keras_attribute(name: str) -> bool:
+    return name in _model_attributes()
 
 
 @functools.cache
 def _model_attributes() -> frozenset[str]:
     after_use = ("optimizer", "history", "stop_training", "stop_evaluating", "stop_predicting")
-    with tf.init_scope():
+
+    def probe() -> keras.Model:
         inputs = keras.Input((1,), name="inputs")
-        probe = keras.Model(inputs, layers.Identity(name="same")(inputs), name="probe")
-    return frozenset([*vars(probe), *after_use])
+        return keras.Model(inputs, layers.Identity(name="same")(inputs), name="probe")
+
+    with ThreadPoolExecutor(1) as pool:  # apart from any trace or call in progress
+        return frozenset([*vars(pool.submit(probe).result()), *after_use])
 
 
 def without_cudnn(model: keras.Layer) -> tuple[str, ...]:

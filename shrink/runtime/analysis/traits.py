@@ -58,7 +58,7 @@ def takes_batch_statistics(node: Node, training: bool | None) -> bool:
 
 def effects_of(node: Node, graph: Graph, training: bool, *, thorough: bool = False) -> Effects:
     """Stock layers are known. Anything else is traced, and with `thorough` a second time."""
-    own, parts = tuple(node.variables), keras_api.all_layers(node.operation)
+    own, parts = tuple(node.variables), node.layers
     if reason := _obstacle(node, graph):
         return Effects(own, reason)
     ranks = [len(tensor.shape) for tensor in graph.tensors_of(node.inputs)]
@@ -176,11 +176,16 @@ def _proved(
     node: Node, graph: Graph, training: bool, axis: int, length: int | None
 ) -> dict[str, Any]:
     traces: dict[int, Trace] = {}
+    # An input of a lower rank is broadcast over the positions: its axis of that number is another.
+    given = graph.tensors_of(node.inputs)
+    rank = max((len(tensor.shape) for tensor in given), default=0)
+    broadcast = {id(tensor) for tensor in given if len(tensor.shape) < rank}
 
     def trace(size: int) -> Trace:
         def shape_of(tensor: Any) -> list[int]:
             shape = [FREE_SIZE if known is None else known for known in tensor.shape]
-            if axis == 0 or (len(shape) > axis and shape[axis] != 1):
+            has_axis = len(shape) > axis and id(tensor) not in broadcast
+            if axis == 0 or (has_axis and shape[axis] != 1):
                 shape[axis] = size
             return [2, *shape[1:]] if axis else shape
 
@@ -192,6 +197,9 @@ def _proved(
         is_plain = (value.kind, value.axis, value.degree) == ("each", axis, 0)
         if not is_plain or result.shape[axis] != LENGTHS[0]:
             reasons.append("its result is not one entry for each row, at every batch size")
+        # A closing softmax is not followed, since its logits stand for it among the results.
+        elif axis == result.shape.rank - 1 and any(o.type == "Softmax" for o in result.consumers()):
+            reasons.append("Softmax moves data between rows")
     reductions = {value.adds_up_as for value in proof.auxiliary_losses}
     if None in reductions or len(reductions) > 1:
         reasons.append("its auxiliary loss is neither one sum nor one mean over the rows")

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from shrink.internals import keras_fit, tf_api
+from shrink.internals import hub, keras_fit, tf_api
 from shrink.runtime.feeding.host_arrays import HostArrays, are_host_arrays
 
 
@@ -18,7 +18,7 @@ class HostFed(keras_fit.ReplicaRepairs):
     """A mixin that goes before `keras.Model` among a model's bases."""
 
     def _check_batch(self, rows: int, training: bool) -> None:
-        """Called with the global batch size before a `fit` or an `evaluate`, where it is known."""
+        """Called with the global batch size before a `fit` or an `evaluate`: 0 if unknown."""
 
     def _predict_rows(self) -> int | None:
         """The most rows that `predict` may send to one device at once."""
@@ -147,9 +147,9 @@ class HostFed(keras_fit.ReplicaRepairs):
     ) -> int:
         rows = len(data.rows) if isinstance(data, HostArrays) else _row_count(data)
         size = self._chosen_size(rows, size, steps)
+        data = hub.before_preprocessing(self, data)
         known = min(size, rows) if rows else tf_api.declared_batch_size(data)
-        if known:
-            self._check_batch(known, training)
+        self._check_batch(known or 0, training)
         return size
 
     def _chosen_size(self, rows: int | None, size: int | None, steps: int | None) -> int:

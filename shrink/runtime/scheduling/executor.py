@@ -5,18 +5,20 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 
-from shrink.internals import keras_api
+from shrink.internals import keras_api, tf_api
 from shrink.runtime.analysis.graph import Graph, Node
-from shrink.runtime.analysis.locality import Local, links_along, locality, spatial_among
+from shrink.runtime.analysis.locality import Local
+from shrink.runtime.analysis.tiled_spans import MOST_NORMALIZATIONS, SpanFinder, TiledSpan
 from shrink.runtime.analysis.traits import Effects, Traits, effects_of, traits_of
+from shrink.runtime.capture.instructions import Fragment
 from shrink.runtime.outgrown import warn_outgrown
 from shrink.runtime.plan import Block, Plan
 from shrink.runtime.scheduling.calls import Values, run_node
 from shrink.runtime.scheduling.chunk import may_chunk, run_chunked
 from shrink.runtime.scheduling.recompute import recompute
 from shrink.runtime.scheduling.split import Split, may_split
-from shrink.runtime.tiling.windows import measure
 
 
 class Executor:
@@ -28,8 +30,9 @@ class Executor:
 
     def __init__(self, graph: Graph, plan: Plan, rows: int | None = None) -> None:
         self.graph, self._plan, self._rows = graph, plan, rows
+        self.head_start = plan.schedule.head_start
         self._conv_gradients = plan.schedule.conv_gradients is not False
-        self._locals: dict[Node, Local | None] = {}
+        self.spans = SpanFinder(graph, self.traits)
         self._effects: dict[Any, Effects] = {}
         self._traits: dict[Any, Traits] = {}
         if plan.order:
@@ -43,25 +46,33 @@ class Executor:
             self.graph.nodes = [by_name[name] for name in plan.order]
 
     def forget_proofs(self) -> None:
-        for known in (self._locals, self._effects, self._traits):
+        self.spans.forget()
+        for known in (self._effects, self._traits):
             known.clear()
 
     def effects(self, node: Node, training: bool = True) -> Effects:
-        if (key := _condition(node, training)) not in self._effects:
+        if (key := self._condition(node, training)) not in self._effects:
             thorough = self._rows is not None
             self._effects[key] = effects_of(node, self.graph, training, thorough=thorough)
         return self._effects[key]
 
     def traits(self, node: Node, training: bool = True) -> Traits:
-        if (key := _condition(node, training)) not in self._traits:
+        if (key := self._condition(node, training)) not in self._traits:
             effects, rows = self.effects(node, training), self._rows
             self._traits[key] = traits_of(node, self.graph, training, effects=effects, length=rows)
         return self._traits[key]
 
+    def _condition(self, node: Node, training: bool) -> Any:
+        """What a proof depends on. Some of it can change between two steps."""
+        if isinstance(node.operation, Fragment):  # identical blocks share their proofs
+            tensors = [(t, keras_api.mask_of(t)) for t in self.graph.tensors_of(node.inputs)]
+            specs = [(t.shape, t.dtype, mask is not None) for t, mask in tensors]
+            return node.operation.key, repr(specs)
+        trainable = tuple(layer.trainable for layer in node.layers)
+        return node, training, trainable, len(node.variables)
+
     def local(self, node: Node) -> Local | None:
-        if node not in self._locals:
-            self._locals[node] = locality(node, self.graph)
-        return self._locals[node]
+        return self.spans.local(node)
 
     def run(
         self,
@@ -106,23 +117,28 @@ class Executor:
                     del values[value_id]
 
     def _run_block(self, block: Block, values: Values, training: bool | None) -> None:
-        nodes = self.graph.nodes[block.start : block.stop]
-        if cause := self._obstacle(block, nodes, training):
+        nodes, span = self.graph.nodes[block.start : block.stop], self._tiled_span(block)
+        inside = list(span.looped) if span else nodes
+        if cause := self._obstacle(block, span, inside, training) or _forward_mode(nodes, values):
             if training:
                 warn_outgrown(cause)
             self._run_span(block.start, block.stop, block.inner, values, training, {})
             return
-        variables = [v for node in nodes for v in self.effects(node, bool(training)).variables]
+        variables = [v for node in inside for v in self.effects(node, bool(training)).variables]
         if block.kind == "chunk":
             run_chunked(nodes[0], values, block, variables, training)
         elif block.kind == "split":
-            locals_ = [local for node in nodes if any(block.tile) and (local := self.local(node))]
-            Split(block, self.graph, locals_, variables, training, self._conv_gradients).run(values)
+            Split(block, self.graph, span, variables, training, self._conv_gradients).run(values)
         else:
             self._recompute(block, variables, values, training)
 
-    def _obstacle(self, block: Block, nodes: Sequence[Node], training: bool | None) -> str:
+    def _obstacle(
+        self, block: Block, span: TiledSpan | None, nodes: Sequence[Node], training: bool | None
+    ) -> str:
         """Why the block would not be exact. A layer can change after planning, as by unfreezing."""
+        if span is None and block.kind == "split" and any(block.tile):
+            name = self.graph.nodes[min(self.longest_stretch(block.start), block.stop - 1)].name
+            return f"the layer '{name}' can no longer run in tiles"
         for node in nodes:
             reason = self.effects(node, bool(training)).why_not_replayable
             if not reason and block.kind != "recompute":
@@ -131,7 +147,6 @@ class Executor:
                     is_exact = may_chunk(node, traits)
                 else:
                     is_exact = may_split(node, traits, training)
-                    is_exact = is_exact and not (any(block.tile) and self.local(node) is None)
                 reason = "" if is_exact else traits.why_coupled or "it has changed"
             if reason:
                 return f"the layer '{node.name}' can no longer run in parts or twice, as {reason}"
@@ -152,72 +167,77 @@ class Executor:
             return [inner[value_id] for value_id in live_out]
 
         nodes = self.graph.nodes[block.start : block.stop]
-        layers = [layer for node in nodes for layer in keras_api.all_layers(node.operation)]
+        layers = [layer for node in nodes for layer in node.layers]
         outputs = recompute(run, [values[value_id] for value_id in live_in], layers, variables)
         values.update(zip(live_out, outputs, strict=True))
+
+    def _tiled_span(self, block: Block) -> TiledSpan | None:
+        is_tiled = block.kind == "split" and any(block.tile)
+        span = self.spans.span(block.start, block.stop, len(block.tile)) if is_tiled else None
+        return None if span is None or any(block.tile[: span.axes.start - 1]) else span
 
     def _outgrows_plan(self, inputs: Sequence[Any]) -> bool:
         """Whether an image may be larger than planned, which a free size allows."""
         allowance = self._plan.allowance
+        end = None if True in self.spans.layouts else -1  # the last axis may be a spatial one
         return allowance is not None and any(
             size is None or size > planned
             for tensor, shape in zip(inputs, allowance.input_shapes, strict=True)
             if tensor is not None and len(shape) > 1
-            for size, planned in zip(tensor.shape[1:-1], shape, strict=False)
+            for size, planned in zip(tensor.shape[1:end], shape, strict=False)
         )
 
     def widest_tiles(self) -> tuple[Block, ...]:
         """For inference on larger inputs: every local stretch, whole, in tiles of planned size."""
-        allowance, planned = self._plan.allowance, self._plan.schedule.blocks
-        shape = max(allowance.input_shapes, key=len) if allowance else ()
-        tiles = [block.tile for block in planned if len(block.tile) == len(shape) - 1]
-        tile = tuple(
-            max(1, min([size // 2, *(tile[axis] or size for tile in tiles)]))
-            for axis, size in enumerate(shape[:-1])
-        )
+        sides, planned = self._planned_sides(), self._plan.schedule.blocks
         blocks, start = [block for block in planned if block.kind == "chunk"], 0
         while start < len(self.graph.nodes):
-            stop = self.longest_stretch(start, len(tile))
+            stop = self.longest_stretch(start, len(sides))
             stop = min([stop, *(b.start for b in blocks if b.kind == "chunk" and b.start >= start)])
-            stretch = self.graph.nodes[start:stop]
-            has_reach = any(_has_reach(self.local(node)) for node in stretch)
-            if has_reach and self.is_tileable(start, stop):
-                blocks.append(Block("split", start, stop, rows=1, tile=tile))
+            span = self.spans.span(start, stop)
+            norms = [node for node, local in span.looped.items() if local.groups] if span else []
+            if len(norms) > MOST_NORMALIZATIONS:
+                stop = self.graph.nodes.index(norms[MOST_NORMALIZATIONS])
+                span = self.spans.span(start, stop)
+            if span and any(map(_has_reach, span.looped.values())) and _has_one_scale(span):
+                blocks.append(Block("split", start, stop, rows=1, tile=span.as_tile(sides)))
             start = max(stop, start + 1)
         return tuple(blocks)
 
-    def longest_stretch(self, start: int, rank: int | None = None) -> int:
-        """The end of the run of local nodes that begins at `start`."""
-        pooled: set[int] = set()
-        for position, node in enumerate(self.graph.nodes[start:], start):
-            local = self.local(node)
-            if local is None or len(local.reaches) != (rank := rank or len(local.reaches)):
-                return position
-            if not pooled.isdisjoint(node.inputs):
-                return position
-            if local.role.startswith("global"):
-                pooled.update(node.outputs)
-        return len(self.graph.nodes)
-
-    def is_tileable(self, start: int, stop: int) -> bool:
-        """Whether a run of local nodes has consistent scales on every axis."""
-        nodes = self.graph.nodes[start:stop]
-        locals_ = [local for node in nodes if (local := self.local(node))]
-        live_in = self.graph.boundary(start, stop)[0]
-        sizes = dict.fromkeys(spatial_among(live_in, self.graph), 1)
-        return all(
-            measure(links_along(axis, nodes, locals_, self.graph), sizes) is not None
-            for axis in range(len(locals_[0].reaches))
+    def _planned_sides(self) -> tuple[int, ...]:
+        """Of a tile that is no larger than the plan's, and half as long as the planned image."""
+        if self._plan.allowance is None:
+            return ()
+        pairs = zip(self._plan.allowance.input_shapes, self.graph.inputs, strict=True)
+        shape, image = max(pairs, key=lambda pair: len(pair[0]))
+        is_first = True in self.spans.layouts and self.graph.tensors[image].shape[-1] is None
+        sizes = shape[1:] if is_first else shape[:-1]
+        lengths = [len(sizes) + channels_first for channels_first in self.spans.layouts]
+        tiles = [block.tile for block in self._plan.schedule.blocks if len(block.tile) in lengths]
+        return tuple(
+            max(1, min([size // 2, *(tile[axis] or size for tile in tiles)]))
+            for axis, size in enumerate(sizes, -len(sizes))
         )
 
-
-def _condition(node: Node, training: bool) -> Any:
-    """What a proof depends on that can change between two steps."""
-    trainable = tuple(layer.trainable for layer in keras_api.all_layers(node.operation))
-    return node, training, trainable, len(node.variables)
+    def longest_stretch(self, start: int, rank: int | None = None) -> int:
+        """The end of the run of local and hoisted nodes that begins at `start`."""
+        return self.spans.longest(start, rank)
 
 
-def _has_reach(local: Local | None) -> bool:
-    return local is not None and any(
-        dataclasses.astuple(reach) != (1, 1, 0, 0, 0) for reach in local.reaches
-    )
+def _forward_mode(nodes: Sequence[Node], values: Values) -> str:
+    """A block has a gradient, but no tangent."""
+    read = [values.get(value_id) for node in nodes for value_id in node.inputs]
+    stored = (keras_api.storage_of(variable) for node in nodes for variable in node.variables)
+    read += [
+        each.handle for each in stored if not isinstance(each, tf.distribute.DistributedValues)
+    ]
+    is_followed = tf_api.has_tangents([each for each in read if isinstance(each, tf.Tensor)])
+    return "a ForwardAccumulator follows its layers, which then run plainly" if is_followed else ""
+
+
+def _has_reach(local: Local) -> bool:
+    return any(dataclasses.astuple(reach) != (1, 1, 0, 0, 0) for reach in local.reaches)
+
+
+def _has_one_scale(span: TiledSpan) -> bool:
+    return all(span.extents(axis, lambda *_: 1) is not None for axis in span.axes)

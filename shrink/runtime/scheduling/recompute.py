@@ -16,6 +16,7 @@ from shrink.runtime.snapshot import (
     barrier,
     gradients_of,
     ops_made,
+    pending_filter_gradients,
 )
 
 
@@ -46,7 +47,8 @@ def recompute(
     def backward(*incoming: tf.Tensor | None) -> list[Any]:
         # Holding back the inputs and seeds keeps this run from starting early, or from being
         # merged with the first.
-        held = barrier([*incoming, *given.parts, *snapshot.seeds.values()])
+        held = [*incoming, *given.parts, *snapshot.seeds.values()]
+        held = barrier([*held, *pending_filter_gradients()])[: len(held)]
         parts = held[len(incoming) : len(incoming) + len(given.parts)]
         seeds = dict(zip(snapshot.seeds, held[len(incoming) + len(parts) :], strict=True))
         sources = [*(parts[index] for index in wanted), *weights.values()]

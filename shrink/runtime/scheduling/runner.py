@@ -7,15 +7,18 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from shrink.internals import keras_api, keras_fit, tf_api
-from shrink.runtime.analysis.graph import CallGraph, Graph
+from shrink.internals import keras_api, keras_calls, keras_fit, tf_api
+from shrink.runtime.analysis.graph import CallGraph, Graph, is_bypassed
 from shrink.runtime.analysis.objective import Objective, analyze_loss
 from shrink.runtime.analysis.tracing import UntraceableError
 from shrink.runtime.outgrown import warn_outgrown
 from shrink.runtime.plan import Plan, Schedule
 from shrink.runtime.scheduling.executor import Executor
 from shrink.runtime.scheduling.lean_update import apply_in_blocks, why_not_in_blocks
+from shrink.runtime.scheduling.planned_calls import PlannedCalls
 from shrink.runtime.scheduling.step import Step
+
+_OWN_LOOP = "it is called under your own GradientTape, and some of its savings are in `train_step`"
 
 
 class Runner:
@@ -27,9 +30,10 @@ class Runner:
         if has_graph:
             graph = Graph(model, plan.order)
             self._plan = _with_implied_nodes(plan, graph)
-            self._executor = Executor(graph, self._plan)
-        self._calls: dict[Any, Executor] = {}  # for a model with a `call` of its own
+            self._executor = self._executor_of(graph)
+        self._wholes: dict[Any, Executor] = {}  # for a model with a `call` of its own
         self._objectives: dict[Any, Objective] = {}
+        self.calls = PlannedCalls(model, lambda: self._plan)
         self.requested_jit: bool | str = "auto"
         self.warned: set[str] = set()
 
@@ -43,7 +47,8 @@ class Runner:
 
     def forget_proofs(self) -> None:
         """After `compile`, which Keras too asks for once a layer has been changed."""
-        self._calls.clear()
+        self.calls.forget()
+        self._wholes.clear()
         self._objectives.clear()
         if executor := self.follow_edits():
             executor.forget_proofs()
@@ -62,13 +67,14 @@ class Runner:
             for a, b in pairs
         )
         kept = next((i for i, is_same in enumerate([*same, False]) if not is_same), 0)
-        blocks = tuple(block for block in self._plan.schedule.blocks if block.stop <= kept)
+        blocks, is_captured = self._plan.schedule.blocks, bool(self._plan.schedule.calls)
+        blocks = tuple(block for block in blocks if is_captured or block.stop <= kept)
         schedule = dataclasses.replace(
             self._plan.schedule, blocks=blocks, head_start=None, head_rows=None
         )
-        order = tuple(node.name for node in graph.nodes) if blocks else ()
+        order = tuple(node.name for node in graph.nodes) if blocks and not is_captured else ()
         self._plan = dataclasses.replace(self._plan, schedule=schedule, order=order)
-        self._executor = executor = Executor(graph, self._plan)
+        self._executor = executor = self._executor_of(graph)
         separable = (executor.traits(node, False).independent for node in graph.nodes)
         if (allowance := self._plan.allowance) and not all(separable):
             allowance = dataclasses.replace(allowance, predict_rows=None)
@@ -77,16 +83,40 @@ class Runner:
         warn_outgrown("its layers have changed since it was planned")
         return self._executor
 
+    def _executor_of(self, graph: Graph) -> Executor:
+        """Captured calls have the blocks, if there are any."""
+        return Executor(graph, Plan() if self._plan.schedule.calls else self._plan)
+
+    def own_call(self, args: Any, kwargs: Any) -> Any:
+        """For a `call` of the user's: the outputs, or None where it must run itself."""
+        self._check_tape()
+        return self.calls.run(self._model, "", args, kwargs)
+
+    def _check_tape(self) -> None:
+        schedule, model = self._plan.schedule, self._model
+        needs_step = schedule.micro_rows or schedule.head_rows or schedule.lean_update
+        is_theirs = not (self.calls.is_stepping or is_bypassed(model) or _OWN_LOOP in self.warned)
+        if needs_step and is_theirs and tf_api.is_recording():
+            self.warned.add(_OWN_LOOP)
+            warn_outgrown(_OWN_LOOP, "Call shrink.rewrite on it with own_loop=True")
+
     def call(self, inputs: Any, training: bool | None, mask: Any) -> Any:
         """The outputs, or None where Keras's own call serves."""
         executor = self.follow_edits()
+        if executor is None or is_bypassed(self._model):
+            return None
+        if self._own_step and self._plan.schedule.calls:
+            return self.own_call((inputs,), {"training": training, "mask": mask})
+        self._check_tape()
         is_scheduled = self._plan.schedule.blocks or self._plan.schedule.conv_gradients
-        if not (executor and (is_scheduled or has_free_size(self._model))):
+        if not (is_scheduled or has_free_size(self._model)):
             return None
         flat = executor.graph.flatten_inputs(inputs)
         for tensor, given in zip(flat, keras.tree.flatten(mask), strict=False):
             if given is not None:
                 keras_api.set_mask(tensor, given)
+        if not keras_calls.is_inferring_shapes() and _are_dense(flat):
+            executor = self.calls.opened(executor, flat, training)
         values = executor.run(self._on_the_card(flat), training)
         return executor.graph.pack_outputs([values[output] for output in executor.graph.outputs])
 
@@ -111,7 +141,15 @@ class Runner:
         rows = next(tensor for tensor in batch[0] if tensor is not None)
         schedule = self._safe_schedule(executor, objective, rows.shape[0], training)
         factor = lean and not schedule.micro_rows
-        step = Step(model, executor, schedule, objective, training=training, factor_kernels=factor)
+        step = Step(
+            model,
+            executor,
+            schedule,
+            objective,
+            self.calls.opened,
+            training=training,
+            factor_kernels=factor,
+        )
         batch = self._on_the_card(batch)
         outcome = step.run(*batch)
         keras_fit.track_loss(model, outcome.loss, tf.shape(rows)[0])
@@ -146,13 +184,22 @@ class Runner:
         if objective.obstacle or not schedule.micro_rows:
             return None
         step = Step(
-            self._model, executor, schedule, objective, training=False, factor_kernels=False
+            self._model,
+            executor,
+            schedule,
+            objective,
+            self.calls.opened,
+            training=False,
+            factor_kernels=False,
         )
         return executor.graph.pack_outputs(step.predict(self._on_the_card(inputs)))
 
     def predicts_in_windows(self) -> bool:
         """Whether a larger image than planned takes `predict` no more memory."""
         executor = has_free_size(self._model) and self._plan.allowance and self.follow_edits()
+        if executor and self._plan.schedule.calls and not self._own_step:
+            specs = [tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in self._model.inputs]
+            executor = self.calls.opened(executor, specs, False)
         return bool(executor and any(block.kind == "split" for block in executor.widest_tiles()))
 
     def _on_the_card(self, tensors: Any) -> Any:
@@ -175,23 +222,26 @@ class Runner:
     def _executor_for(self, x: Any, rest: Any, training: bool) -> Executor | None:
         executor = self.follow_edits()
         inputs = executor.graph.flatten_inputs(x) if executor else _as_tensors(x)
-        if not all(t is None or isinstance(t, tf.Tensor) for t in tf.nest.flatten((inputs, rest))):
+        if not _are_dense((inputs, rest)):
             warn_outgrown("a batch with sparse or ragged tensors runs whole")
             return None
         if self._has_graph:
             return executor
-        if (key := (training, _signature(inputs))) not in self._calls:
+        if (key := (training, _signature(inputs))) not in self._wholes:
             try:
-                self._calls[key] = Executor(CallGraph(self._model, inputs, training), Plan())
+                graph = CallGraph(self._model, ((inputs,), {}), training)
+                self._wholes[key] = Executor(graph, Plan())
             except UntraceableError:  # Keras's own step raises the model's error as it is
                 warn_outgrown("its `call` cannot be traced on such a batch")
                 return None
-        return self._calls[key]
+        return self._wholes[key]
 
     def _objective(self, executor: Executor, batch: Any, training: bool) -> Objective:
         trainable = tuple(map(id, self._model.trainable_weights))
         frozen = tuple(layer.trainable for layer in keras_api.all_layers(self._model))
-        key = (executor, training, trainable, frozen, _signature(batch))
+        # A class's own `compile` may call Keras's by name, and so pass `forget_proofs` by.
+        scoring = keras_fit.compiled_loss(self._model), keras_fit.compiled_metrics(self._model)
+        key = (executor, training, trainable, frozen, scoring, _signature(batch))
         if key not in self._objectives:
             effects = [executor.effects(node, training) for node in executor.graph.nodes]
             self._objectives[key] = analyze_loss(
@@ -247,6 +297,10 @@ def _with_implied_nodes(plan: Plan, graph: Graph) -> Plan:
         if len(new) in (0, len(old)):
             names.update(itertools.zip_longest(old, new))
     return plan.renamed([names.get(name, name) for name in plan.order])
+
+
+def _are_dense(tensors: Any) -> bool:
+    return all(t is None or isinstance(t, tf.Tensor) for t in tf.nest.flatten(tensors))
 
 
 def _as_tensors(values: Any) -> Any:

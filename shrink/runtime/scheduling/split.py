@@ -9,18 +9,18 @@ import tensorflow as tf
 
 from shrink.internals import keras_api
 from shrink.runtime.analysis.graph import Graph, Node
-from shrink.runtime.analysis.locality import Local, links_along, spatial_among
+from shrink.runtime.analysis.locality import has_channels_first
 from shrink.runtime.analysis.stock import is_plain
+from shrink.runtime.analysis.tiled_spans import TiledSpan
 from shrink.runtime.analysis.traits import Traits, takes_batch_statistics
 from shrink.runtime.plan import Block
 from shrink.runtime.scheduling import convolution
 from shrink.runtime.scheduling.calls import run_node
-from shrink.runtime.snapshot import is_seed
+from shrink.runtime.scheduling.dropout import dropout_in_tile
 from shrink.runtime.tiling.grid import Piece, Placement
-from shrink.runtime.tiling.piecewise import Moments, Piecewise, Statistic
-from shrink.runtime.tiling.windows import Extent, divide, measure, size_of
-
-_GOLDEN = 0x9E3779B1
+from shrink.runtime.tiling.piecewise import Piecewise
+from shrink.runtime.tiling.statistics import BatchStatistic, GroupStatistic, Moments, Statistic
+from shrink.runtime.tiling.windows import Extent, divide, size_of
 
 
 def may_split(node: Node, traits: Traits, training: bool | None) -> bool:
@@ -42,34 +42,39 @@ def is_bare_convolution(node: Node) -> bool:
     """
     layer = node.operation
     plain = type(layer) in (keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
-    plain = plain and is_plain(layer)
+    plain = plain and is_plain(layer) and not has_channels_first(layer)
     return plain and layer.compute_dtype == layer.variable_dtype and layer.padding != "causal"
 
 
 class Split:
-    """One call of a split block. `locals_` describes its nodes where it is tiled."""
+    """One call of a split block. `span` describes its nodes where it is tiled."""
 
     def __init__(
         self,
         block: Block,
         graph: Graph,
-        locals_: Sequence[Local],
+        span: TiledSpan | None,
         variables: Sequence[keras.Variable],
         training: bool | None,
         conv_gradients: bool,
     ) -> None:
         self._block, self._graph, self._training = block, graph, training
         self._variables, self._conv_gradients = variables, conv_gradients
-        self._nodes = graph.nodes[block.start : block.stop]
-        self._locals = locals_
-        self._roles = {node: local.role for node, local in zip(self._nodes, locals_, strict=False)}
-        self._live_in, self._live_out = graph.boundary(block.start, block.stop)
+        self._span, self._locals = span, span.looped if span else {}
+        self._nodes = list(self._locals) or graph.nodes[block.start : block.stop]
+        self._roles = {node: local.role for node, local in self._locals.items()}
+        made = {value_id for node in self._nodes for value_id in node.outputs}
+        read = dict.fromkeys(value_id for node in self._nodes for value_id in node.inputs)
+        self._live_in = [value_id for value_id in read if value_id not in made]
+        self._live_out = [v for v in graph.boundary(block.start, block.stop)[1] if v in made]
         self._value_ids = [*self._live_in, *(made for node in self._nodes for made in node.outputs)]
         self._pooled = {
             node.outputs[0]: node for node, role in self._roles.items() if role.startswith("global")
         }
 
     def run(self, values: MutableMapping[int, Any]) -> None:
+        for node in self._span.hoisted if self._span else ():
+            run_node(node, values, self._training, self._conv_gradients)
         extents = self._extents(values)
         sizes = {0: self._block.rows, **dict(enumerate(self._block.tile, start=1))}
         divisions = {axis: divide(extents[axis].values(), sizes[axis] or 1) for axis in extents}
@@ -82,9 +87,7 @@ class Split:
         for value_id in self._pooled:
             self._placements[value_id] = {0: extents[0][value_id]} if 0 in extents else {}
         self._statistics = {
-            node: Statistic(node.operation, self._placements[node.inputs[0]])
-            for node in self._nodes
-            if takes_batch_statistics(node, self._training)
+            node: statistic for node in self._nodes if (statistic := self._statistic(node, values))
         }
         levels = normalization_levels(self._nodes, set(self._statistics))
         bare = self._locals and len(self._nodes) == 1 and is_bare_convolution(self._nodes[0])
@@ -97,7 +100,7 @@ class Split:
             [[self._statistics[node] for node in level] for level in levels],
             seeds_differ=not self._locals,
         )
-        inputs = [values[value_id] for value_id in self._live_in]
+        inputs = [_sliceable(values[each], self._placements[each]) for each in self._live_in]
         if bare:
             (linear,) = piecewise(inputs, lambda: self._convolve(inputs))
             values[self._live_out[0]] = convolution.finish(self._nodes[0].operation, linear)
@@ -106,7 +109,26 @@ class Split:
             pool = self._pooled.get(value_id)
             values[value_id] = self._finish_pool(pool, output) if pool else output
         for statistic in self._statistics.values():
-            _update_moving_statistics(statistic.layer, *piecewise.moments[statistic])
+            if isinstance(statistic, BatchStatistic):
+                _update_moving_statistics(statistic.layer, *piecewise.moments[statistic])
+
+    def _statistic(self, node: Node, values: Mapping[int, Any]) -> Statistic | None:
+        """What must be gathered for the node. A micro-batch holds all of a sample's own."""
+        if takes_batch_statistics(node, self._training):
+            return BatchStatistic(node.operation, self._placements[node.inputs[0]])
+        if self._span is None or not (groups := self._locals[node].groups):
+            return None
+        x, axis = self._graph.tensors[node.inputs[0]], self._span.channel_axis
+        image = self._span.links(self._span.axes.start)[0].inputs[0]
+        return GroupStatistic(
+            node.operation,
+            self._placements[node.inputs[0]],
+            rows=size_of(values[image], 0),
+            groups=groups,
+            channels=x.shape[axis],
+            channel_axis=axis,
+            dtype=tf.float64 if x.dtype == "float64" else tf.float32,
+        )
 
     def _convolve(self, inputs: Sequence[Any]) -> list[Any]:
         layer = self._nodes[0].operation
@@ -117,12 +139,9 @@ class Split:
         if self._block.rows:
             rows = Extent(size_of(values[self._live_in[0]], 0))
             extents[0] = dict.fromkeys(self._value_ids, rows)
-        spatial = spatial_among(self._live_in, self._graph)
         for axis, most in enumerate(self._block.tile, start=1):
-            if most:
-                links = links_along(axis - 1, self._nodes, self._locals, self._graph)
-                sizes = {value_id: size_of(values[value_id], axis) for value_id in spatial}
-                extents[axis] = measure(links, sizes) or {}
+            if most and self._span:
+                extents[axis] = self._span.extents(axis, lambda v, a: size_of(values[v], a)) or {}
         return extents
 
     def _body(
@@ -134,14 +153,18 @@ class Split:
                 continue  # it waits for moments that a later pass gathers
             statistic, role = self._statistics.get(node), self._roles.get(node, "plain")
             x, result = values[node.inputs[0]], node.outputs[0]
-            if statistic and keras_api.mask_of(x) is not None:
+            mask = keras_api.mask_of(x)
+            if isinstance(statistic, BatchStatistic) and mask is not None:
                 raise ValueError(f"shrink cannot split '{node.name}', which now receives a mask.")
+            if isinstance(statistic, GroupStatistic):
+                x = tf.cast(x, statistic.dtype)  # so its gradients, which cancel, add up in this
             if statistic:
                 normalized[statistic] = x
                 if statistic in moments:
-                    values[result] = _normalize(statistic.layer, x, *moments[statistic])
+                    values[result] = statistic.normalize(x, *moments[statistic])
+                    keras_api.set_mask(values[result], mask)
             elif role == "dropout" and node.is_training(self._training) and node.operation.rate:
-                values[result] = _dropout(node.operation, x, piece, self._placements[result])
+                values[result] = dropout_in_tile(node.operation, x, piece, self._placements[result])
             elif role.startswith("global"):
                 values[result] = self._pool_tile(node, x, piece)
             else:
@@ -151,10 +174,11 @@ class Split:
     def _pool_tile(self, node: Node, x: tf.Tensor, piece: Piece) -> tf.Tensor:
         """This tile's share of a global pooling, as [rows, terms, channels]."""
         placement = {a: extent for a, extent in self._placements[node.inputs[0]].items() if a}
-        axes, mask = list(range(1, x.shape.rank - 1)), keras_api.mask_of(x)
+        channels_first, mask = self._locals[node].channels_first, keras_api.mask_of(x)
+        axes = list(range(2, x.shape.rank) if channels_first else range(1, x.shape.rank - 1))
         x = tf.cast(x, node.operation.variable_dtype)
         if self._roles[node] == "global-average":
-            weights = tf.ones_like(x[..., :1])
+            weights = tf.ones_like(x[:, :1] if channels_first else x[..., :1])
             if mask is not None and x.shape.rank == 3:  # only the 1D layer heeds masks
                 weights = tf.cast(mask, x.dtype)[..., None]
                 x = x * weights
@@ -178,7 +202,7 @@ class Split:
             values *= counts
         pooled = tf.reduce_sum(values, axis=1) / tf.reduce_sum(counts, axis=1)
         for _ in self._graph.tensors[node.outputs[0]].shape[2:]:  # keepdims
-            pooled = pooled[:, None]
+            pooled = pooled[..., None] if self._locals[node].channels_first else pooled[:, None]
         return tf.cast(pooled, node.operation.compute_dtype)
 
 
@@ -196,43 +220,16 @@ def normalization_levels(nodes: Sequence[Node], norms: set[Node]) -> list[list[N
     return levels
 
 
-def _normalize(layer: Any, x: tf.Tensor, mean: tf.Tensor, variance: tf.Tensor) -> tf.Tensor:
-    offset, scale = (
-        None if w is None else tf.cast(w, mean.dtype) for w in (layer.beta, layer.gamma)
-    )
-    normalized = keras.ops.batch_normalization(
-        tf.cast(x, mean.dtype), mean, variance, layer.axis, offset, scale, layer.epsilon
-    )
-    return tf.cast(normalized, layer.compute_dtype)
+def _sliceable(x: Any, placement: Placement) -> Any:
+    """A softmax enters a loop as its logits, and must not be taken anew of a part of its axis."""
+    if not tf.is_symbolic_tensor(x) or x.op.type != "Softmax" or x.shape.rank - 1 not in placement:
+        return x
+    copy = tf.identity(x)
+    keras_api.set_logits(copy, x.op.inputs[0])
+    return copy
 
 
 def _update_moving_statistics(layer: Any, mean: tf.Tensor, variance: tf.Tensor) -> None:
     for moving, value in ((layer.moving_mean, mean), (layer.moving_variance, variance)):
         old = keras_api.current_value(moving)
         moving.assign(old * layer.momentum + value * (1.0 - layer.momentum))
-
-
-def _dropout(layer: Any, x: tf.Tensor, piece: Piece, placement: Placement) -> tf.Tensor:
-    """Dropout whose draw is a hash of the position, and so the same in overlapping tiles."""
-    mask, x = keras_api.mask_of(x), tf.cast(x, layer.compute_dtype)
-    (state,) = filter(is_seed, layer.variables)
-    seed = keras_api.current_value(state)
-    state.assign(seed + tf.constant([0, 1], seed.dtype))
-    seed = tf.cast(seed, tf.uint32)
-    bits = _scramble(_scramble(seed[0]) + seed[1])
-    for axis, size in enumerate(layer.noise_shape or [None] * x.shape.rank):
-        if size != 1:
-            positions = tf.cast(piece.positions(x, axis, placement), tf.uint32)
-            bits = _scramble(bits + positions * tf.constant(_GOLDEN, tf.uint32))
-    kept = bits >= tf.constant(min(int(layer.rate * 2**32), 2**32 - 1), tf.uint32)
-    result = tf.where(kept, x / (1 - layer.rate), tf.zeros((), x.dtype))
-    keras_api.set_mask(result, mask)
-    return result
-
-
-def _scramble(bits: tf.Tensor) -> tf.Tensor:
-    """Two multiply and xor-shift rounds, with MurmurHash3's multipliers."""
-    for multiplier, shift in ((0x85EBCA6B, 16), (0xC2B2AE35, 13)):
-        shifted = tf.bitwise.right_shift(bits, tf.constant(shift, tf.uint32))
-        bits = tf.bitwise.bitwise_xor(bits, shifted) * tf.constant(multiplier, tf.uint32)
-    return bits

@@ -1,8 +1,9 @@
 """The loss and gradients of one batch, by gradient accumulation or with a chunked head."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +11,12 @@ import keras
 import tensorflow as tf
 
 from shrink.internals import keras_api, keras_fit
+from shrink.runtime.analysis.graph import Graph, Node
 from shrink.runtime.analysis.objective import Objective, kept_share
+from shrink.runtime.analysis.stock import is_plain
 from shrink.runtime.plan import Schedule
 from shrink.runtime.scheduling.accumulate import Accumulator, MicroBatch, over_rows
+from shrink.runtime.scheduling.dropout import fused_dropout
 from shrink.runtime.scheduling.executor import Executor
 from shrink.runtime.scheduling.factored import FactoredKernels
 from shrink.runtime.scheduling.lean_update import OuterProduct
@@ -55,10 +59,13 @@ class Step:
         executor: Executor,
         schedule: Schedule,
         objective: Objective,
+        opened: Callable[..., Executor],
         *,
         training: bool,
         factor_kernels: bool,
     ) -> None:
+        """`executor` has the model's graph as it stands. `opened` gives the one that runs."""
+        self._opened = functools.partial(opened, executor, training=training)
         self._model, self._executor, self._graph = model, executor, executor.graph
         self._schedule, self._objective, self._training = schedule, objective, training
         self._snapshot = snapshot = Snapshot(objective.variables)
@@ -66,7 +73,7 @@ class Step:
         self._weights = {id(w): snapshot.values[snapshot.key_of(w)] for w in trainable}
         self._zero = tf.zeros((), keras.config.floatx())
         self._scale = model.optimizer.scale_loss(self._zero + 1) if training else None
-        self._factored = FactoredKernels(self._graph if factor_kernels else None)
+        self._factor_kernels, self._factored = factor_kernels, FactoredKernels(None)
         nodes = self._graph.nodes
         self._owners = {part: n for n in nodes for part in keras_api.all_layers(n.operation)}
 
@@ -96,8 +103,8 @@ class Step:
 
     def _all_outputs(self, inputs: Sequence[Any], state: Tensors) -> _Result:
         def forward(rows: MicroBatch, state: Tensors) -> _Result:
-            values, auxiliary, state = self._forward(rows.take(inputs), rows.share, state)
-            return _Result(auxiliary, self._zero, {}, state, self._outputs(values))
+            outputs, auxiliary, state = self._forward(rows.take(inputs), rows.share, state)
+            return _Result(auxiliary, self._zero, {}, state, outputs)
 
         return self._loop(inputs, forward, state, collect=True, differentiate=False)
 
@@ -128,8 +135,8 @@ class Step:
 
         def backward(rows: MicroBatch, state: Tensors) -> _Result:
             with self._tape() as tape:
-                values, auxiliary, state = self._forward(rows.take(inputs), rows.share, state)
-                parts = [p for p in Bundle(self._outputs(values)).parts if p.dtype.is_floating]
+                outputs, auxiliary, state = self._forward(rows.take(inputs), rows.share, state)
+                parts = [p for p in Bundle(outputs).parts if p.dtype.is_floating]
             seeds = [*zip(parts, rows.take(incoming), strict=True), (auxiliary, self._scale)]
             gradients = gradients_of(tape, seeds, self._weights)
             return _Result(self._zero, self._zero, gradients, state, [])
@@ -155,13 +162,13 @@ class Step:
         sums = Accumulator(weights, self._objective.sparse, total, most, after)
         wholes, template = [], None
         if collect:  # only the shapes of this run are used, so the graph optimiser drops it
-            values, _, _ = self._forward(MicroBatch(0, 1, total).take(inputs), 1.0, state)
-            template = Bundle(self._outputs(values))
+            template = Bundle(self._forward(MicroBatch(0, 1, total).take(inputs), 1.0, state)[0])
             wholes = [zeros_after(part, {0: total}) for part in template.parts]
 
         def step(rows: MicroBatch, carried: Any) -> Any:
             loss, mass, gradients, state, wholes = carried
-            result = compute(rows, state)
+            with fused_dropout():
+                result = compute(rows, state)
             parts = Bundle(result.outputs).parts if collect else []
             return (
                 loss + result.loss,
@@ -179,17 +186,19 @@ class Step:
     def _loss_and_gradients(
         self, batch: Any, share: Any, state: Tensors, *, measure: bool
     ) -> _Result:
-        (inputs, targets, weights), head = batch, self._schedule.head_start
+        inputs, targets, weights = batch
+        executor = self._opened(inputs)
+        head = executor.head_start if self._schedule.head_rows else None
+        self._factored = FactoredKernels(executor.graph if self._factor_kernels else None)
         with self._tape() as tape:
-            values, auxiliary, state = self._forward(inputs, share, state, head)
+            outputs, auxiliary, state = self._forward(inputs, share, state, executor, head)
             if head is None:
-                outputs = self._outputs(values)
                 loss, mass, state = self._loss(targets, outputs, weights, share, state)
                 result, seed = _Result(loss, mass, {}, state, outputs), (loss, self._scale)
         if head is not None:
-            features = values[self._graph.nodes[head].inputs[0]]
+            (features,), nodes = outputs, executor.graph.nodes[head:]
             with self._averaging_positions(features):
-                result = self._head(features, targets, weights, share, state)
+                result = self._head(nodes, features, (targets, weights), share, state)
             seed = (features, result.outputs.pop() if result.outputs else None)
         elif measure:
             self._measure(targets, result.outputs, weights)
@@ -215,13 +224,12 @@ class Step:
             variable.assign(before + variable / tf.cast(positions, before.dtype))
 
     def _head(
-        self, features: tf.Tensor, targets: Any, weights: Any, share: Any, state: Tensors
+        self, nodes: Sequence[Node], features: tf.Tensor, labels: Any, share: Any, state: Tensors
     ) -> _Result:
         """The last nodes and the loss, some positions at a time. Outputs the features' gradient."""
-        nodes = self._graph.nodes[self._schedule.head_start :]
         own = {id(v) for node in nodes for v in node.variables} & self._weights.keys()
         kernels = {key: value for key, value in self._weights.items() if key in own}
-        flat = _positions(features, keras_api.mask_of(features), targets, weights)
+        flat = _positions(features, keras_api.mask_of(features), *labels)
         total, most = size_of(flat[0], 0), self._schedule.head_rows or 1
         sums = Accumulator(kernels, {}, total, most, [features])
 
@@ -256,23 +264,27 @@ class Step:
         return tape
 
     def _forward(
-        self, inputs: Sequence[Any], share: Any, state: Tensors, stop: int | None = None
-    ) -> tuple[Mapping[int, Any], tf.Tensor, Tensors]:
-        """The graph's tensors, these rows' part of the auxiliary losses, and the new state."""
+        self,
+        inputs: Sequence[Any],
+        share: Any,
+        state: Tensors,
+        executor: Executor | None = None,
+        head: int | None = None,
+    ) -> tuple[list[Any], tf.Tensor, Tensors]:
+        """The outputs or the head's input, these rows' auxiliary loss, and the new state."""
+        executor = executor or self._opened(inputs)
         keras_api.clear_losses(self._model)
         replaced = self._factored.replacements(lambda tensor: self._active_tape.watch(tensor))
         with self._snapshot.scope(state) as scope:
-            values = self._executor.run(inputs, self._training, stop, replaced)
+            values = executor.run(inputs, self._training, head, replaced)
         total = self._zero
         for layer, auxiliary in auxiliary_losses_in(scope, list(self._owners)):
             summed = (
                 self._executor.traits(self._owners[layer], self._training).auxiliary_loss == "sum"
             )
             total += keras_fit.auxiliary_term(self._model, auxiliary) * (1.0 if summed else share)
-        return values, total, {key: scope.state_mapping[key] for key in state}
-
-    def _outputs(self, values: Mapping[int, Any]) -> list[Any]:
-        return [values[value_id] for value_id in self._graph.outputs]
+        ends = executor.graph.outputs if head is None else executor.graph.nodes[head].inputs
+        return [values[end] for end in ends], total, {k: scope.state_mapping[k] for k in state}
 
     def _loss(
         self, targets: Any, outputs: list[Any], weights: Any, share: Any, state: Tensors
@@ -311,6 +323,25 @@ class Step:
 def head_layer(layer: keras.Layer) -> keras.Layer:
     """What a head applies to each position."""
     return layer.layer if isinstance(layer, keras.layers.TimeDistributed) else layer
+
+
+def head_start(graph: Graph) -> int | None:
+    """The position of a last Dense layer that only a softmax may follow."""
+    result = graph.outputs[0]
+    for index in reversed(range(len(graph.nodes))):
+        node = graph.nodes[index]
+        layer = head_layer(node.operation)
+        if node.outputs != (result,) or len(node.inputs) != 1:
+            return None
+        if not (is_plain(layer) and is_plain(node.operation)):
+            return None
+        if type(layer) is keras.layers.Dense:
+            return index
+        over_classes = type(layer) is keras.layers.Softmax and layer.axis == -1
+        if not (over_classes or type(layer) is keras.layers.Activation):
+            return None
+        result = node.inputs[0]
+    return None
 
 
 def _positions(features: tf.Tensor, mask: Any, targets: Any, weights: Any) -> list[Any]:

@@ -63,7 +63,7 @@ class Piece:
 
     def add(self, whole: tf.Tensor, part: tf.Tensor, placement: Placement) -> tf.Tensor:
         starts = [self.start(axis, placement) for axis in range(max(placement, default=-1) + 1)]
-        if starts and _is_own_memory(whole):
+        if starts and _has_runs(whole, starts):
             return _by_runs(tf.raw_ops.InplaceAdd, whole, part, starts)
         present = self.take(whole, placement)
         total = present | part if part.dtype == tf.bool else present + part
@@ -96,7 +96,7 @@ def window(whole: tf.Tensor, starts: Sequence[Size], sizes: Sequence[Size]) -> t
 
 def put(whole: tf.Tensor, part: tf.Tensor, starts: Sequence[Size]) -> tf.Tensor:
     """Write `part` into `whole`, which came from `zeros_after`, at `starts` of its first axes."""
-    if _is_own_memory(whole):
+    if _has_runs(whole, starts):
         return _by_runs(tf.raw_ops.InplaceUpdate, whole, part, starts)
     begin = tf.stack([*starts, *[0] * (part.shape.rank - len(starts))])
     if tf_api.tracing_for_xla():
@@ -114,6 +114,11 @@ def _is_own_memory(whole: tf.Tensor) -> bool:
     """Whether `zeros_after` makes such a tensor anew in each step, so it may be overwritten."""
     is_plain = whole.dtype in (tf.float16, tf.float32, tf.float64) and bool(whole.shape.rank)
     return is_plain and not tf_api.tracing_for_xla()
+
+
+def _has_runs(whole: tf.Tensor, starts: Sequence[Size]) -> bool:
+    """A cut on an image's last axis leaves runs of one element, too many for int32 to number."""
+    return _is_own_memory(whole) and len(starts) < max(whole.shape.rank, 3)
 
 
 def _by_runs(write: Any, whole: tf.Tensor, part: tf.Tensor, starts: Sequence[Size]) -> tf.Tensor:

@@ -1,19 +1,20 @@
 """Runs a function tile by tile, forwards and backwards, with the whole's exact result.
 
-BatchNormalization needs the mean and variance of the whole. They are extra inputs of a tile, and
-each level of normalisation takes one pass over the tiles to gather them. Backwards, each level
-takes one more pass to gather their gradients. With those, a normalised tensor x of n elements a
-channel receives (d_mean + 2 d_variance (x - mean)) / n on top of its ordinary gradient.
+A normalization needs the mean and variance of the whole. They are extra inputs of a tile, and each
+level of normalization takes one pass over the tiles to gather them. Backwards, each level takes one
+more pass to gather their gradients. With those, each of the n elements x that share a mean receives
+(d_mean + 2 d_variance (x - mean)) / n on top of its ordinary gradient.
 """
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import keras
 import tensorflow as tf
 
+from shrink.errors import ShrinkError
 from shrink.internals import tf_api
 from shrink.runtime.snapshot import (
     Bundle,
@@ -24,28 +25,13 @@ from shrink.runtime.snapshot import (
     ops_made,
 )
 from shrink.runtime.tiling.grid import Piece, Placement, fold, zeros_after
-from shrink.runtime.tiling.windows import Division, size_of
+from shrink.runtime.tiling.statistics import Moments, Statistic
+from shrink.runtime.tiling.windows import Division
 
-Moments = tuple[tf.Tensor, tf.Tensor]
 _DRAWS_PER_TILE = 4096  # how far apart the tiles' seeds are
 
-
-@dataclass(frozen=True, eq=False)
-class Statistic:
-    """A BatchNormalization call inside the function."""
-
-    layer: keras.layers.BatchNormalization
-    placement: Placement  # of its input
-
-    def other_axes(self, rank: int) -> list[int]:
-        return [axis for axis in range(rank) if axis != self.layer.axis % rank]
-
-    def spread(self, vector: tf.Tensor, rank: int) -> tf.Tensor:
-        return tf.reshape(vector, [1 if a in self.other_axes(rank) else -1 for a in range(rank)])
-
-
-# Given a tile, its inputs and the moments known so far, returns the outputs (unless a moment is
-# missing) and the input of each BatchNormalization that it reached.
+# Given a tile, its inputs and its parts of the moments known so far, returns the outputs (unless a
+# moment is missing) and the input of each normalization that it reached.
 Body = Callable[
     [Piece, list[Any], Mapping[Statistic, Moments]], tuple[list[Any], dict[Statistic, tf.Tensor]]
 ]
@@ -90,7 +76,17 @@ class Piecewise:
                 results, outputs = self._forward()
         floats = [output for output in outputs if output.dtype.is_floating]
         sources = [*(parts[index] for index in self._wanted), *self._weights.values()]
-        tf_api.record_gradient(floats, sources, self._backward)
+
+        def backward(*incoming: tf.Tensor | None) -> list[tf.Tensor | None]:
+            gradients = self._backward(*incoming)
+            if tf_api.is_recording():  # by an outer tape
+                with tf_api.unrecorded():
+                    gradients = [g if g is None else tf.identity(g) for g in gradients]
+                read = [*sources, *(g for g in incoming if isinstance(g, tf.Tensor))]
+                tf_api.record_gradient([g for g in gradients if g is not None], read, _refuse)
+            return gradients
+
+        tf_api.record_gradient(floats, sources, backward)
         return results.rebuild(outputs)
 
     def _cut(self, number: Any, parts: Sequence[tf.Tensor]) -> tuple[Piece, list[tf.Tensor]]:
@@ -98,9 +94,19 @@ class Piecewise:
         placements = _for_parts(self._given, self.input_placements)
         return tile, [tile.take(*pair) for pair in zip(parts, placements, strict=True)]
 
+    def _moments_in(self, tile: Piece) -> dict[Statistic, Moments]:
+        return {
+            statistic: (statistic.part(tile, mean), statistic.part(tile, variance))
+            for statistic, (mean, variance) in self.moments.items()
+        }
+
     def _run(
-        self, tile: Piece, parts: Sequence[tf.Tensor], moments: Mapping[Statistic, Moments]
+        self,
+        tile: Piece,
+        parts: Sequence[tf.Tensor],
+        moments: Mapping[Statistic, Moments] | None = None,
     ) -> tuple[Bundle, dict[Statistic, tf.Tensor]]:
+        moments = moments or self._moments_in(tile)
         self._rebuilt = self._given.rebuild(parts)
         with self._snapshot.scope(self._seeds(tile.number if self.seeds_differ else 0)):
             outputs, normalized = self.body(tile, self._rebuilt, moments)
@@ -115,27 +121,26 @@ class Piecewise:
     def _gather_moments(self, level: Sequence[Statistic]) -> None:
         def step(number: tf.Tensor, totals: list[Any]) -> list[Any]:
             tile, parts = self._cut(number, self._given.parts)
-            _, normalized = self._run(tile, parts, self.moments)
+            _, normalized = self._run(tile, parts)
             return [
-                _merge_moments(total, tile, statistic, normalized[statistic])
+                statistic.merge(total, tile, normalized[statistic])
                 for statistic, total in zip(level, totals, strict=True)
             ]
 
-        zeros = [tf.zeros(s.layer.moving_mean.shape, s.layer.moving_mean.dtype) for s in level]
-        totals = fold(self._count, step, [(tf.zeros((), z.dtype), z, z) for z in zeros])
+        totals = fold(self._count, step, [statistic.zeros() for statistic in level])
         for statistic, (elements, mean, squares) in zip(level, totals, strict=True):
             self._elements[statistic] = elements
             self.moments[statistic] = (mean, squares / elements)
 
     def _forward(self) -> tuple[Bundle, list[tf.Tensor]]:
         # Only the shapes of this first run are used, so the graph optimiser drops it.
-        results, _ = self._run(*self._cut(0, self._given.parts), self.moments)
+        results, _ = self._run(*self._cut(0, self._given.parts))
         self._given.follow_masks(self._rebuilt)
         placements = _for_parts(results, self.output_placements)
 
         def step(number: tf.Tensor, wholes: list[tf.Tensor]) -> list[tf.Tensor]:
             tile, parts = self._cut(number, self._given.parts)
-            made = self._run(tile, parts, self.moments)[0].parts
+            made = self._run(tile, parts)[0].parts
             return [
                 tile.add(whole, tile.keep_owned(part, placement), placement)
                 for whole, part, placement in zip(wholes, made, placements, strict=True)
@@ -185,13 +190,20 @@ class Piecewise:
         gradients: Sequence[tf.Tensor | None],
         later: Mapping[Statistic, Moments],
     ) -> dict[Statistic, Moments]:
-        sources = [moment for statistic in level for moment in self.moments[statistic]]
+        owners = [statistic for statistic in level for _ in self.moments[statistic]]
 
         def step(number: tf.Tensor, totals: list[tf.Tensor]) -> list[tf.Tensor]:
-            found = self._backpropagate(*self._cut(number, parts), sources, gradients, later)
-            return [t if g is None else t + g for t, g in zip(totals, found, strict=True)]
+            tile, cut = self._cut(number, parts)
+            moments = self._moments_in(tile)
+            sources = [moment for statistic in level for moment in moments[statistic]]
+            found = self._backpropagate(tile, cut, sources, gradients, later, moments)
+            return [
+                total if gradient is None else total + statistic.whole(tile, gradient)
+                for total, gradient, statistic in zip(totals, found, owners, strict=True)
+            ]
 
-        totals = fold(self._count, step, [tf.zeros_like(source) for source in sources])
+        zeros = [tf.zeros_like(moment) for statistic in level for moment in self.moments[statistic]]
+        totals = fold(self._count, step, zeros)
         return dict(zip(level, zip(totals[::2], totals[1::2], strict=True), strict=True))
 
     def _backpropagate(
@@ -201,10 +213,11 @@ class Piecewise:
         sources: list[tf.Tensor],
         gradients: Sequence[tf.Tensor | None],
         moment_gradients: Mapping[Statistic, Moments],
+        moments: Mapping[Statistic, Moments] | None = None,
     ) -> list[Any]:
         with tf.GradientTape(watch_accessed_variables=False) as tape, ops_made("Softmax") as made:
             tape.watch(sources)
-            results, normalized = self._run(tile, parts, self.moments)
+            results, normalized = self._run(tile, parts, moments)
             targets = [tf.identity(part) for part in results.parts]
             normalized = {key: tf.identity(normalized[key]) for key in moment_gradients}
         placed = zip(targets, _for_parts(results, self.output_placements), strict=True)
@@ -214,35 +227,22 @@ class Piecewise:
             for (target, at), gradient in zip(floats, gradients, strict=True)
             if gradient is not None
         ]
-        for statistic, (d_mean, d_variance) in moment_gradients.items():
-            x, elements = normalized[statistic], self._elements[statistic]
-            mean, shift, slope = (
-                statistic.spread(vector, x.shape.rank)
-                for vector in (self.moments[statistic][0], d_mean, 2 * d_variance)
-            )
-            gradient = shift / elements + slope / elements * (tf.cast(x, mean.dtype) - mean)
-            seeds.append((x, tile.keep_owned(tf.cast(gradient, x.dtype), statistic.placement)))
+        for statistic, received in moment_gradients.items():
+            x, mean = normalized[statistic], self.moments[statistic][0]
+            gradient = statistic.input_gradient(tile, x, mean, self._elements[statistic], received)
+            seeds.append((x, gradient))
         incoming = after_softmaxes(made, [gradient for _, gradient in seeds])
         return list(gradients_of(tape, zip((t for t, _ in seeds), incoming, strict=True), sources))
+
+
+def _refuse(*_: Any) -> NoReturn:
+    """The loops of a backward pass work in place, which a tape would follow wrongly."""
+    raise ShrinkError(
+        "A gradient of a gradient cannot be taken through micro-batches, tiles or chunks. Take it "
+        "in the model's own `train_step`, where shrink sees it, or rewrite with passes='recompute'."
+    )
 
 
 def _for_parts(bundle: Bundle, placements: Sequence[Placement]) -> list[Placement]:
     """Masks and logits lie where their tensor does."""
     return [placements[owner] for owner in bundle.owners]
-
-
-def _merge_moments(
-    totals: tuple[tf.Tensor, tf.Tensor, tf.Tensor], tile: Piece, statistic: Statistic, x: tf.Tensor
-) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """Chan's pairwise update, which stays accurate when the mean dwarfs the spread."""
-    elements, mean, squares = totals
-    x, rank, placement = tf.cast(x, mean.dtype), x.shape.rank, statistic.placement
-    axes, mask = statistic.other_axes(rank), tile.owned(x, placement)
-    count = math.prod(tf.cast(size_of(x, axis), mean.dtype) for axis in axes)
-    if mask is not None:
-        count = tf.round(count * tf.reduce_mean(tf.cast(mask, mean.dtype)))
-    own_mean = tf.math.divide_no_nan(tf.reduce_sum(tile.keep_owned(x, placement), axes), count)
-    deviations = tf.math.squared_difference(x, statistic.spread(own_mean, rank))
-    own_squares = tf.reduce_sum(tile.keep_owned(deviations, placement), axes)
-    share, gap = tf.math.divide_no_nan(count, elements + count), own_mean - mean
-    return elements + count, mean + gap * share, squares + own_squares + gap**2 * elements * share

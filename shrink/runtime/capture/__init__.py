@@ -1,0 +1,1 @@
+"""Graph capture: opens custom layers and subclassed models, by tracing their `call`."""
