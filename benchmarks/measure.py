@@ -17,6 +17,7 @@ import json
 import math
 import multiprocessing
 import os
+import pickle
 import statistics
 import sys
 import tempfile
@@ -149,18 +150,29 @@ def _cap_mib(job: Job) -> int:
 
 
 def _prepare(job: Job, folder: Path) -> Facts:
-    import keras
-    import numpy as np
+    case = _build(job)
+    if job.pairs:
+        case.model.save(folder / "plain.keras")
+    model, facts = _rewrite(job, case)
+    (folder / "batch.pickle").write_bytes(pickle.dumps(case.batch()))
+    if case.saved and "error" not in facts:
+        model.save(folder / "model.keras")
+    return facts
 
-    import shrink
+
+def _build(job: Job) -> Any:
+    import keras
 
     keras.utils.set_random_seed(0)
-    case = importlib.import_module(job.cases).CASES[job.case](job.small)
+    return importlib.import_module(job.cases).CASES[job.case](job.small)
+
+
+def _rewrite(job: Job, case: Any) -> tuple[Any, Facts]:
+    import shrink
+
     model, facts = case.model, {}
     workload = {"batch_size": case.batch_size, "device": "cpu" if job.device == "cpu" else "gpu"}
-    workload |= {"jit_compile": False} if job.no_xla else {}
-    if job.pairs:
-        model.save(folder / "plain.keras")
+    workload |= {"data": case.data} | ({"jit_compile": False} if job.no_xla else {})
     if job.budget:
         started = time.perf_counter()
         try:
@@ -175,31 +187,28 @@ def _prepare(job: Job, folder: Path) -> Facts:
                 **({"reserve": 0} if job.tight else {}),
             )
         except shrink.BudgetError as error:
-            return {"error": "no plan fits", "smallest_bytes": error.smallest_bytes}
+            return model, {"error": "no plan fits", "smallest_bytes": error.smallest_bytes}
         report = shrink.report(model).to_dict()
         facts["rewrite_seconds"] = round(time.perf_counter() - started, 1)
         facts["passes"] = [applied["name"] for applied in report["passes"]]
         facts["estimated_bytes"] = report["after"]["peak_bytes"]
     elif job.estimate or job.device == "dry":
         facts["estimated_bytes"] = shrink.estimate(model, **workload).peak_bytes
-    np.savez(folder / "batch.npz", *case.batch())
-    model.save(folder / "model.keras")
-    return facts
+    return model, facts
 
 
 def _open(job: Job, folder: Path) -> Any:
     import keras
 
+    if not (folder / "model.keras").exists():
+        return _rewrite(job, _build(job))[0]
     importlib.import_module(job.cases)  # registers any layers of its own
     load = importlib.import_module("shrink").load if job.budget else keras.saving.load_model
     return load(folder / "model.keras")
 
 
-def _batch(folder: Path) -> tuple[Any, ...]:
-    import numpy as np
-
-    with np.load(folder / "batch.npz") as arrays:
-        return tuple(arrays.values())
+def _batch(folder: Path) -> Any:
+    return pickle.loads((folder / "batch.pickle").read_bytes())
 
 
 def _train(job: Job, folder: Path) -> Facts:
@@ -219,7 +228,8 @@ def _train(job: Job, folder: Path) -> Facts:
             started = time.perf_counter()
             (loss,) = model.fit(data, shuffle=False, verbose=0).history["loss"]
             fastest = min(fastest, time.perf_counter() - started)
-        model.evaluate(data, verbose=0)
+        if model.loss is not None:
+            model.evaluate(data, verbose=0)
     except (tf.errors.ResourceExhaustedError, tf.errors.InvalidArgumentError) as error:
         # A constant that finds no room is reported as one that cannot be parsed.
         if isinstance(error, tf.errors.InvalidArgumentError) and "Cannot parse" not in str(error):
@@ -260,12 +270,11 @@ def _train_dry(job: Job, folder: Path) -> Facts:
             raise
         return {"error": "out of memory"}
     moved = dry_gpu.counters() - before
+    batch_bytes = sum(array.nbytes for array in tf.nest.flatten(_batch(folder)))
     return {
         "peak_bytes": tf.config.experimental.get_memory_info("GPU:0")["peak"],
         "resident_bytes": resident["current"],
-        "batches_moved": round(
-            (moved.bytes_to_card + moved.bytes_to_host) / sum(a.nbytes for a in _batch(folder)), 2
-        ),
+        "batches_moved": round((moved.bytes_to_card + moved.bytes_to_host) / batch_bytes, 2),
     }
 
 
@@ -289,11 +298,12 @@ def _slowdown(model: Any, data: Any, job: Job, folder: Path) -> float:
 def _lower(job: Job, folder: Path) -> Facts:
     import tensorflow as tf
 
-    model, batch = _open(job, folder), _batch(folder)
-    if not model.optimizer.built:
+    model, batch = _open(job, folder), tf.nest.map_structure(tf.constant, _batch(folder))
+    if model.loss is not None and not model.optimizer.built:
         model.optimizer.build(model.trainable_variables)
     step = tf.function(model.train_step, jit_compile=True)
-    lowered = step.experimental_get_compiler_ir(tuple(tf.constant(array) for array in batch))
+    step.get_concrete_function(batch)  # makes the variables that a first step would
+    lowered = step.experimental_get_compiler_ir(batch)
     (folder / "step.mlir").write_text(lowered(stage="stablehlo"))
     return {}
 

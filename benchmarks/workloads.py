@@ -6,6 +6,7 @@ Recurrent layers decline cuDNN, since Keras would otherwise turn XLA off on a GP
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import keras
 import numpy as np
@@ -21,9 +22,13 @@ class Case:
     batch_size: int
     classes: int = 0  # targets are integers below this, or else floats
     vocabulary: int = 0  # likewise for the inputs
+    data: Any = None  # one batch, where the model does not state its shapes
+    saved: bool = True  # False where the model has no config to be saved by
 
-    def batch(self) -> tuple[np.ndarray, np.ndarray]:
+    def batch(self) -> Any:
         """The same random inputs and targets every time."""
+        if self.data is not None:
+            return self.data
         generator = np.random.default_rng(0)
 
         def draw(shape: tuple[int, ...], below: int) -> np.ndarray:
