@@ -1,5 +1,8 @@
+import gc
 import os
 import sys
+
+import pytest
 
 # Set before TensorFlow loads. The GPU's allocator on the CPU makes peaks measurable.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -12,3 +15,11 @@ def pytest_collection_finish():
     if tf := sys.modules.get("tensorflow"):
         with tf.device("CPU"):
             tf.raw_ops.Empty(shape=[2**10, 2**20], dtype=tf.uint8)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def cheap_collections():
+    """Tracing makes many objects, and each full collection would walk all of TensorFlow's."""
+    gc.set_threshold(50_000, 10, 10)
+    gc.collect()
+    gc.freeze()
