@@ -1,4 +1,4 @@
-"""chunk: run attention, recurrence, frames and a wide softmax along the sequence in chunks."""
+"""chunk: run attention, feed-forward layers, recurrence, frames and the head in chunks."""
 
 import dataclasses
 import functools
@@ -16,9 +16,10 @@ from shrink.pass_api.schedules import ParetoPoint, StepCosts, StepOption, prune_
 from shrink.runtime.analysis.graph import Node
 from shrink.runtime.plan import Schedule
 from shrink.runtime.scheduling.chunk import MOST_STRETCHES, chunk_kind, may_chunk
-from shrink.runtime.scheduling.step import head_start
+from shrink.runtime.scheduling.head import head_start
 
 from ._loops import layers_in, loop_sizes, span_of, summary
+from ._stretches import Stretch, find_stretches, stretch_blocks
 
 # While a chunked attention runs backwards: its projections, their gradients, and a sum in progress.
 _PROJECTION_COPIES = 2.5
@@ -41,34 +42,48 @@ class Chunk(SchedulePass):
             if (options := _options(node, shapes))
         }
         head = None if workload.own_step or workload.own_loop else head_start(shapes.graph)
-        refusals = list(_refusals(shapes, head))
-        if head is not None and not shapes.objective.positionwise:
+        stretches, reasons = find_stretches(shapes, chunked.keys())
+        refusals = [*_refusals(shapes, head), *reasons]
+        if head is not None and not _may_chunk_head(shapes, head):
             head = None
-        if not chunked and head is None:
+        if not (chunked or stretches) and head is None:
             return Declined(
                 "; ".join(refusals)
                 or "the model has no attention, recurrent or TimeDistributed layer, "
                 "and does not end in a Dense layer with a cross-entropy"
             )
-        return _Chunkings(shapes, chunked, head)
+        return _Chunkings(shapes, chunked, stretches, head)
 
 
 class _Chunkings(ScheduleOptions):
     def __init__(
-        self, shapes: ShapeInfo, chunked: dict[int, list[_Chunks]], head: int | None
+        self,
+        shapes: ShapeInfo,
+        chunked: dict[int, list[_Chunks]],
+        stretches: Sequence[Stretch],
+        head: int | None,
     ) -> None:
         self._shapes, self._chunked, self._head = shapes, chunked, head
-        self.nodes, self.stops = frozenset(chunked), () if head is None else (head,)
+        self._stretches = {(each.start, each.stop): each for each in stretches}
+        self._spans = [*((index, index + 1) for index in chunked), *self._stretches]
+        self.nodes = frozenset(index for span in self._spans for index in range(*span))
+        self.stops = () if head is None else (head,)
 
     def landmarks(self, count: int) -> Iterable[int]:
-        return (cut for index in self.nodes for cut in (index, index + 1))
+        return (cut for span in self._spans for cut in span)
 
-    def blocks(self, costs: StepCosts, start: int, stop: int) -> Iterator[BlockOption]:
+    def blocks(self, costs: StepCosts, start: int, stop: int) -> Iterable[BlockOption]:
+        if (start, stop) in self._stretches:
+            return stretch_blocks(costs, self._stretches[start, stop])
+        is_layer = start in self._chunked and stop == start + 1
+        return self._layer_blocks(costs, start, stop) if is_layer else ()
+
+    def _layer_blocks(self, costs: StepCosts, start: int, stop: int) -> Iterator[BlockOption]:
         spans, profile, node = costs.spans, costs.profile, costs.spans.chain.nodes[start]
         # Gradients that exist whole. The weights' do so twice: the sum, and this chunk's.
         whole = spans.gradients[stop] + spans.entering_gradients(start, stop)
         whole += 2 * node.weight_gradients
-        for length, number, kept_per_row in self._chunked[start] if stop == start + 1 else ():
+        for length, number, kept_per_row in self._chunked[start]:
             kept = kept_per_row * costs.rows
             inside = max(node.residuals + node.backward_work - kept, 0) / number
             # Each chunk starts about ten kernels, and reads the kept tensors in both directions.
@@ -115,6 +130,10 @@ def _with_head(
     return prune_dominated(added, profile.resident_bytes)
 
 
+def _may_chunk_head(shapes: ShapeInfo, head: int) -> bool:
+    return shapes.objective.positionwise and not shapes.executor.head(head, True).obstacle
+
+
 def _refusals(shapes: ShapeInfo, head: int | None) -> Iterator[str]:
     for node in filter(chunk_kind, shapes.nodes):
         traits = shapes.executor.traits(node)
@@ -123,6 +142,8 @@ def _refusals(shapes: ShapeInfo, head: int | None) -> Iterator[str]:
     objective = shapes.objective if head is not None else None
     if objective and (reason := objective.obstacle or objective.why_outputs_whole):
         yield f"the outputs must exist whole, as {reason}"
+    elif head is not None and shapes.objective.positionwise and not _may_chunk_head(shapes, head):
+        yield f"the outputs must exist whole, as {shapes.executor.head(head, True).obstacle}"
 
 
 def _options(node: Node, shapes: ShapeInfo) -> list[_Chunks]:

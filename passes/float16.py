@@ -24,6 +24,7 @@ from shrink.runtime.analysis.graph import Graph, Node
 from shrink.runtime.capture.instructions import Fragment
 from shrink.runtime.clones import is_stock, with_policy
 from shrink.runtime.layers import Int8Embedding
+from shrink.runtime.packing.layers import PackedEmbedding
 from shrink.runtime.substitution import Refit
 from shrink.runtime.wrappers import Widened
 
@@ -32,7 +33,7 @@ from ._half_blocks import BlockTypes, is_safe, operands, place_of
 _Clones = dict[keras.Layer, keras.Layer]  # by the originals
 # float16 ends at 65,504. The margin is for rows that were not probed, and for training to come.
 _LARGEST_SAFE = 65504 / 4
-_TABLES = (layers.Embedding, Int8Embedding)
+_TABLES = (layers.Embedding, Int8Embedding, PackedEmbedding)
 _DELICATE = (
     *_TABLES,
     layers.Softmax,
@@ -53,7 +54,7 @@ _SAFE_OPERATIONS = frozenset({
 class Float16(ModelPass):
     name = "float16"
     tier = "approximate"
-    after = ("int8",)
+    after = ("int8", "half-weights")
 
     def propose(self, workload: Workload) -> Alternatives | Declined:
         if reason := edit.obstacle(workload):

@@ -1,23 +1,21 @@
-"""Store frozen Embedding, Dense and convolution weights as int8.
+"""Store frozen Embedding, Dense, EinsumDense and convolution weights as int8.
 
 Each output channel, or each row of a table, has its own scale: its largest magnitude over 127.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 from keras import layers
 
-from shrink.ir import edit, faithful, reach
 from shrink.ir.weights import Matrix, copy_small, is_plain
-from shrink.ir.workload import Workload
-from shrink.pass_api import Alternatives, Declined, ModelPass, Rewrite
 from shrink.runtime.analysis.layer_kinds import stock_classes
 from shrink.runtime.layers import Int8Conv, Int8ConvTranspose, Int8Dense, Int8Embedding, Int8Layer
-from shrink.sizes import format_size
+
+from ._frozen import FrozenWeights
 
 _SEPARABLE = {
     layers.SeparableConv1D: layers.DepthwiseConv1D,
@@ -29,73 +27,47 @@ _QUANTIZED: dict[type, Any] = {
     **dict.fromkeys((layers.Conv1D, layers.Conv2D, layers.Conv3D, *_SEPARABLE), Int8Conv),
     **dict.fromkeys(stock_classes("transposed"), Int8ConvTranspose),
 }
-_SMALLEST = 4096  # elements: smaller weights save nothing, and first layers are the most delicate
 _LIMIT = 127
 
 
-class Int8(ModelPass):
+class Int8(FrozenWeights):
+    """Sequences, adapters and einsums take packed layers, whose products can run in chunks."""
+
     name = "int8"
-    tier = "approximate"
+    after = ("int4",)
+    bits = 8
+    kinds = "Embedding, Dense or convolution"
 
-    def why_not_with_own_step(self, workload: Workload) -> str:
-        return edit.obstacle(workload) or ""
+    def describe_storage(self) -> str:
+        return "int8"
 
-    def propose(self, workload: Workload) -> Alternatives | Declined:
-        if reason := edit.obstacle(workload):
-            return Declined(reason)
-        graph = reach.graph_of(workload)
-        irregular = {
-            id(node.operation)
-            for node in graph.nodes
-            if any(tensor.sparse or tensor.ragged for tensor in graph.tensors_of(node.inputs))
-        }
-        frozen = {
-            name: layer
-            for name, layer in reach.named_layers(workload).items()
-            if type(layer) in _QUANTIZED and is_plain(layer) and not layer.trainable_weights
-            if _size(layer) >= _SMALLEST and id(layer) not in irregular
-        }
-        if not frozen:
-            return Declined("no large Embedding, Dense or convolution layer is frozen")
-        tied = edit.tied_layers(workload)
-        names = tuple(name for name, layer in frozen.items() if id(layer) not in tied)
-        if not names:
-            return Declined(
-                "the frozen weights are tied to other layers, which need them as floats"
-            )
-        kept = faithful.unreplaceable(
-            workload, names, lambda name: _quantized_layers(frozen[name], str)
-        )
-        if not (names := tuple(name for name in names if name not in kept)):
-            return Declined(faithful.why_none(kept))
-        count = sum(_size(frozen[name]) for name in names)
-        summary = (
-            f"Stores {format_size(4 * count)} of frozen weights as {format_size(count)} of int8."
-        )
-        return Alternatives(
-            [Rewrite(self.name, self.tier, names, summary + faithful.note_on(kept))]
-        )
+    def weights_of(self, layer: keras.Layer) -> Sequence[keras.Variable]:
+        return [_kernel(layer)] if _has_own_class(layer) else super().weights_of(layer)
 
-    def apply(self, workload: Workload, rewrite: Rewrite, *, values: bool) -> Workload:
-        named, new_name = reach.named_layers(workload), edit.name_maker(workload.model)
-        chosen = [named[name] for name in rewrite.layers]
-        edits = {id(layer): edit.Edit(_quantized_layers(layer, new_name)) for layer in chosen}
-        result = edit.rewritten(workload, edits)
-        for layer in chosen if values else ():
-            *depthwise, quantized = edits[id(layer)].layers
-            _quantize(layer, quantized)
-            copy_small(getattr(quantized, "bias", None), getattr(layer, "bias", None))
-            if depthwise:
-                copy_small(depthwise[0].kernel, layer.depthwise_kernel)
-        return result
+    def replacement(
+        self, layer: keras.Layer, rank: int, new_name: Callable[[str], str]
+    ) -> list[keras.Layer]:
+        if _has_own_class(layer) and not (type(layer) is layers.Dense and rank == 3):
+            return _quantized_layers(layer, new_name)
+        return super().replacement(layer, rank, new_name)
+
+    def fill(self, layer: keras.Layer, new: Sequence[keras.Layer]) -> None:
+        *depthwise, quantized = new
+        if not isinstance(quantized, Int8Layer):
+            super().fill(layer, new)
+            return
+        _quantize(layer, quantized)
+        copy_small(getattr(quantized, "bias", None), getattr(layer, "bias", None))
+        if depthwise:
+            copy_small(depthwise[0].kernel, layer.depthwise_kernel)
+
+
+def _has_own_class(layer: keras.Layer) -> bool:
+    return type(layer) in _QUANTIZED and is_plain(layer) and not layer.trainable_weights
 
 
 def _kernel(layer: keras.Layer) -> keras.Variable:
     return layer.pointwise_kernel if type(layer) in _SEPARABLE else layer.weights[0]
-
-
-def _size(layer: keras.Layer) -> int:
-    return int(math.prod(_kernel(layer).shape))
 
 
 def _quantized_layers(layer: keras.Layer, new_name: Callable[[str], str]) -> list[keras.Layer]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.ops import resource_variable_ops
 
@@ -60,6 +61,13 @@ def has_value(variable: keras.Variable) -> bool:
     """False for a deferred weight that nothing has assigned to."""
     backing = variable._value
     return not isinstance(backing, _DeferredVariable) or bool(backing.is_initialized())
+
+
+def value_on_host(variable: keras.Variable) -> np.ndarray:
+    """The weight's value, or else an initial one, which it does not keep."""
+    with tf.device("CPU:0"):
+        value = variable._value if has_value(variable) else variable._value.make_initial_value()
+    return np.asarray(tf.convert_to_tensor(value))
 
 
 def materialize(variables: Iterable[keras.Variable]) -> None:

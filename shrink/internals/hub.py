@@ -34,6 +34,14 @@ def before_preprocessing(model: keras.Model, data: Any) -> Any:
     return mapped._input_dataset if type(mapped).__name__ == "_ParallelMapDataset" else data
 
 
+def lora_state(layer: keras.Layer) -> dict[str, Any]:
+    """What a backbone's `enable_lora` noted for `save_lora_weights`, as attributes."""
+    state = vars(layer)
+    if not state.get("_lora_enabled_layers"):
+        return {}
+    return {"_lora_rank": state["_lora_rank"], "_lora_enabled_layers": [*state["_lora_enabled_layers"]]}
+
+
 def preprocesses(model: keras.Model) -> bool:
     """Whether `fit`, `evaluate` and `predict` put their data through `preprocess_samples`."""
     if not _is_pipeline(model):

@@ -230,6 +230,23 @@ def own_variables(layer: keras.Layer) -> list[keras.Variable]:
     return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
+def trainable_as_made(layer: keras.Layer) -> list[keras.Variable]:
+    """Those of its own variables that follow the layer's `trainable`."""
+    return list(layer._trainable_variables)
+
+
+@contextlib.contextmanager
+def adding_weights(layer: keras.Layer) -> Iterator[None]:
+    """Keras refuses new weights in a layer that is built."""
+    was_locked = layer._tracker.locked
+    layer._tracker.unlock()
+    try:
+        yield
+    finally:
+        if was_locked:
+            layer._tracker.lock()
+
+
 def remat_mode(layer: keras.Layer) -> str | None:
     """The mode of the RematScope in which the layer was made."""
     return getattr(getattr(layer, "_remat_mode", None), "mode", None)

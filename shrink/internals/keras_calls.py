@@ -27,6 +27,10 @@ def is_outermost(layer: keras.Layer) -> bool:
     return context is not None and context.entry_layer is layer
 
 
+def is_in_a_call() -> bool:
+    return global_state.get_global_attribute("current_call_ctx") is not None
+
+
 def is_inferring_shapes() -> bool:
     """Whether Keras is calling layers only to learn their outputs' shapes."""
     return bool(in_symbolic_scope())

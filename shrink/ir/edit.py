@@ -15,6 +15,7 @@ from shrink.internals import keras_api, keras_fit
 from shrink.ir import reach
 from shrink.ir.assemble import assemble_plainly
 from shrink.ir.carry import carry_over, is_sealed, why_not_rebuilt
+from shrink.ir.reach import projections_in
 from shrink.ir.shapes import batch_specs, output_shapes
 from shrink.ir.workload import Workload
 from shrink.runtime.analysis import stock
@@ -170,8 +171,9 @@ def inner_layers(workload: Workload, edits: Mapping[int, Edit]) -> dict[keras.La
     """For each edited layer inside a block, the one built layer that takes its place."""
     graph, outer = reach.graph_of(workload), reach.free_operations(workload.model)
     theirs, found = set(keras_api.all_layers(workload.model)), {}
-    for node in graph.nodes:
-        old, edit = node.operation, edits.get(id(node.operation))
+    calls = [(n, old) for n in graph.nodes for old in (n.operation, *projections_in(n.operation))]
+    for node, old in calls:
+        edit = edits.get(id(old))
         if edit is None or id(old) in outer or old in found:
             continue
         new, mark = edit.layers[0], mark_of(old)

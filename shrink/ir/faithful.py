@@ -41,7 +41,8 @@ def unreplaceable(
     workload: Workload, names: Sequence[str], make: Callable[[str], Sequence[keras.Layer]]
 ) -> dict[str, str]:
     """The layers that what `make` gives for them cannot replace, each with the reason."""
-    named, outer = reach.named_layers(workload), reach.free_operations(workload.model)
+    named = {name: layer for layer, name in reach.names_of(workload).items()}
+    named, outer = named | reach.named_layers(workload), reach.free_operations(workload.model)
     inner = [name for name in names if id(named[name]) not in outer]
 
     def reason_for(group: Sequence[str]) -> str | None:

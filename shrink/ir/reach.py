@@ -102,6 +102,13 @@ def _names_inside(workload: Workload) -> dict[keras.Layer, str]:
     return names
 
 
+def projections_in(layer: Any) -> list[keras.Layer]:
+    """The EinsumDense layers of a stock attention layer, which is never opened."""
+    is_attention = type(layer) in (keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention)
+    parts = keras_api.all_layers(layer) if is_attention else []
+    return [part for part in parts if type(part) is keras.layers.EinsumDense]
+
+
 def held_twice(workload: Workload) -> set[int]:
     """The ids of the layers that a block holds, and that an edit would not reach everywhere."""
     outer, graph = outer_layers(workload.model), graph_of(workload)

@@ -8,10 +8,12 @@ import numpy as np
 from shrink.internals import deferred, keras_api
 from shrink.ir import carry
 from shrink.ir.edit import Edit, rebuild
+from shrink.ir.packing import unpacked
 from shrink.runtime.clones import with_policy
 from shrink.runtime.layers import Int8ConvTranspose, Int8Dense, Int8Embedding, Int8Layer
 from shrink.runtime.memory import donation
 from shrink.runtime.model import copy_of, plan_of, with_plan, without_plan
+from shrink.runtime.packing.layers import PackedLayer
 from shrink.runtime.plan import Plan
 from shrink.runtime.records import records_of
 from shrink.runtime.substitution import Mark, Refit, Substitution, mark_of, marked, walk
@@ -19,7 +21,7 @@ from shrink.runtime.wrappers import LayerChain, unwrapped
 
 
 def strip(model: keras.Model) -> keras.Model:
-    """An equivalent model over the same weights. Only int8 weights are copied, as float32.
+    """An equivalent model over the same weights. Only those in fewer bits are copied, as floats.
 
     A model in which there is nothing to change is returned as it is.
     """
@@ -59,7 +61,7 @@ def _inside_blocks(model: keras.Model) -> Substitution:
     replacements, refits = {}, {}
     for _, part in walk(model):
         layer = unwrapped(part)
-        mark, is_int8 = mark_of(layer), isinstance(layer, Int8Layer)
+        mark, is_int8 = mark_of(layer), isinstance(layer, Int8Layer | PackedLayer)
         if mark.block_policy:
             refits[layer] = Refit("float32")
         elif (mark.policy or is_int8) and (stock := _in_float32(layer)):
@@ -73,6 +75,8 @@ def _in_float32(layer: keras.Layer) -> keras.Layer | None:
     """None if it is so already."""
     if isinstance(layer, Int8Layer):
         return _dequantized(layer)
+    if isinstance(layer, PackedLayer):
+        return unpacked(layer)
     if type(layer) is LayerChain:
         steps = [_in_float32(step) or step for step in map(unwrapped, layer.steps)]
         before = [_in_float32(each) or each for each in layer.before]

@@ -34,6 +34,8 @@ class Alternatives:
     descending: bool = True
     # The later ones save no more than the first, and serve only once validation has refused it.
     fallbacks: bool = False
+    # Among approximations, a plan with this pass counts as taking so many times its time.
+    handicap: float = 1.0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rewrites", tuple(self.rewrites))  # it may be a generator

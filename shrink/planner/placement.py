@@ -14,7 +14,7 @@ from shrink.pass_api.schedules import (
     StepCosts,
     prune_dominated,
 )
-from shrink.planner.solver import FirstBlock, Solver
+from shrink.planner.solver import MOST_CUTS, FirstBlock, Solver
 from shrink.runtime.plan import BlockKind
 
 Proposals = Mapping[str, ScheduleOptions]  # by pass, in the order in which they apply
@@ -47,7 +47,9 @@ class Placement:
         stops = [stop for options in proposals.values() for stop in options.stops]
         needed = self._needed_cuts()
         around_pinned = {cut for index in pinned for cut in (index, index + 1)}
-        landmarks = [*(stops or [0]), *sorted(around_pinned | needed, key=self._weight)]
+        # In a deep model, the few cuts that any block may end at are better spent between layers.
+        worth = around_pinned | (needed if len(needed) <= MOST_CUTS // 2 else set())
+        landmarks = [*(stops or [0]), *sorted(worth, key=self._weight)]
         self.solver = Solver(
             spans, self._blocks, self._blocks_around, landmarks, self._floor, minor=needed
         )

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Generic, Protocol, TypeVar
 
@@ -110,14 +111,23 @@ class TierPolicy(Generic[P]):
         names: list[str | None] = [*self._proposing("approximate")]
         if self._space.has_approximate_schedules():
             names.append(None)
-        found: list[P] = []
+        found: list[tuple[float, P]] = []
         for size in range(1, len(names) + 1):
-            for subset in itertools.combinations(names, size):
+            for subset in sorted(itertools.combinations(names, size), key=self._handicap):
+                handicap = self._handicap(subset)
+                if handicap > 1 and any(cost <= handicap for cost, _ in found):
+                    break  # it would have to be faster than the plain step
                 stack = self._harshest((), [name for name in subset if name])
-                found += filter(None, [self._fit(stack, None in subset)])
-            if any(map(self._is_quick, found)):
+                if plan := self._fit(stack, None in subset):
+                    found.append((handicap * plan.slowdown, plan))
+            if quick := [each for each in found if self._is_quick(each[1])]:
+                found = quick
                 break
-        return _fastest(found)
+        return min(found, key=lambda each: each[0])[1] if found else None
+
+    def _handicap(self, names: Iterable[str | None]) -> float:
+        proposals = (self._space.alternatives((), name) for name in names if name)
+        return math.prod(each.handicap for each in proposals if each)
 
     def _structural(self) -> P | None:
         """One structural pass before several, and without approximations before with them."""

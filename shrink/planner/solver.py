@@ -8,8 +8,8 @@ the span runs:
 
 A block may hold any point of its own span's front, which is how gradient checkpoints nest. Blocks
 begin and end at a bounded number of cuts, so beyond that number the work grows linearly with the
-nodes. A minor cut only ends the span from the cut before it, and begins that to the next one. So
-there may be any number of those, as around each attention layer of a deep model.
+nodes. A block that begins at a minor cut ends at the next cut, or at the next minor one. So there
+may be any number of those, as around each attention layer of a deep model.
 """
 
 import bisect
@@ -57,7 +57,8 @@ class Solver:
         self._spans, self._floor = spans, floor
         self._blocks, self._blocks_around = blocks, blocks_around
         self.cuts = choose_cuts(spans, landmarks)
-        self._all_cuts = sorted({*self.cuts, *minor})
+        self._minor = sorted(set(minor))
+        self._all_cuts = sorted({*self.cuts, *self._minor})
         self._fronts: dict[tuple[int, int], list[ParetoPoint]] = {}
         self._flat: dict[tuple[int, int], list[FirstBlock]] = {}
         self._nesting: dict[tuple[int, int], list[FirstBlock]] = {}
@@ -82,7 +83,8 @@ class Solver:
         """The cuts at which a first block from `start` may end."""
         following = self._all_cuts[bisect.bisect(self._all_cuts, start)]
         later = self.cuts[bisect.bisect(self.cuts, following) :] if start in self.cuts else []
-        return [following, *later]
+        next_minor = self._minor[bisect.bisect(self._minor, start) :][:1]
+        return sorted({following, *later, *(next_minor if start in self._minor else ())})
 
     def _joined(
         self, pairs: Sequence[tuple[FirstBlock, Sequence[ParetoPoint]]]

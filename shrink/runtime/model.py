@@ -13,7 +13,7 @@ import keras
 import tensorflow as tf
 
 from shrink.internals import deferred, keras_api, keras_copies, keras_fit, tf_api
-from shrink.runtime import records
+from shrink.runtime import records, tuning
 from shrink.runtime.analysis.stock import decline_cudnn, is_users_attribute, without_cudnn
 from shrink.runtime.analysis.traits import leaves
 from shrink.runtime.compile_state import restore_attributes, stored_attributes
@@ -176,10 +176,15 @@ class Rewritten(HostFed):
         defers = bool(plan.replacements) and not deferred.is_deferring()
         with deferred.lazy_weights() if defers else contextlib.nullcontext():
             model = _built_from(cls._stock_class, config, plan, custom_objects)
+            tuning.restore(model, plan.tuning)
         if defers:
             deferred.materialize(model.variables)
         decline_cudnn(model, plan.without_cudnn)
-        return _planned(model, dataclasses.replace(plan, replacements=()))
+        return _planned(model, dataclasses.replace(plan, replacements=(), tuning=()))
+
+
+# Keras saves and loads a model's attributes in the order of their names, so this one comes last.
+setattr(Rewritten, "~adapters", property(tuning.Adapters.of))
 
 
 class _Editable(Rewritten):
@@ -338,11 +343,13 @@ def amend_plan(model: keras.Model, **changes: Any) -> None:
 def _stored_plan(model: keras.Model) -> dict[str, Any]:
     plan: Plan = model._shrink.plan
     found = {"without_cudnn": without_cudnn(model), "replacements": records.records_of(model)}
+    found["tuning"] = tuning.tuning_of(model, original_class(model))
     return dataclasses.replace(plan, **found).to_config()  # type: ignore[arg-type]
 
 
 def _built_from(stock: Any, config: dict[str, Any], plan: Plan, custom_objects: Any) -> keras.Model:
-    with keras_copies.building_at_once() if plan.replacements else contextlib.nullcontext():
+    is_amended = plan.replacements or plan.tuning
+    with keras_copies.building_at_once() if is_amended else contextlib.nullcontext():
         if "shrink_class" in config:
             named = {**config.pop("shrink_class"), "config": config}
             model = keras.saving.deserialize_keras_object(named, custom_objects)
@@ -382,7 +389,8 @@ def _rewritten_subclass(cls: Any) -> Any:
             stock = keras.saving.serialize_keras_object(self.unscheduled())
         named = {key: stock[key] for key in ("module", "class_name", "registered_name")}
         plan = _stored_plan(self)
-        if "replacements" in plan and not plan["inputs"]:  # they go into a model that is built
+        # These go into a model that is built.
+        if plan.keys() & {"replacements", "tuning"} and not plan["inputs"]:
             named["build_config"] = stock.get("build_config")
         return {**stock["config"], "shrink": plan, "shrink_class": named}
 

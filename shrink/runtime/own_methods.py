@@ -11,6 +11,7 @@ from shrink.errors import ShrinkError
 from shrink.internals import keras_api
 from shrink.runtime.memory import donation
 from shrink.runtime.records import records_of
+from shrink.runtime.scheduling.prompts import chunking_prompts
 
 Method = Callable[..., Any]
 
@@ -24,6 +25,8 @@ def wrapped_methods(cls: Any, *, has_call: bool) -> dict[str, Method]:
     steps = (name for name in _STEPS if getattr(cls, name) is not getattr(keras.Model, name))
     methods = {name: _as_step(getattr(cls, name)) for name in steps}
     methods |= {name: _as_original(cls, name) for name in _HUB_WRITERS if hasattr(cls, name)}
+    if hasattr(cls, "generate_step"):
+        methods["generate_step"] = _generating(cls.generate_step)
     return methods | ({"call": _following_plan(cls.call)} if has_call else {})
 
 
@@ -47,6 +50,17 @@ def _as_step(step: Any) -> Method:
     return planned
 
 
+def _generating(step: Any) -> Method:
+    """A KerasHub task's step, which reads a whole prompt at once."""
+
+    @functools.wraps(step, updated=())
+    def planned(self: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+        with _unconverted(chunking_prompts)(self._shrink.plan):
+            return step.__get__(self, type(self))(*args, **kwargs)
+
+    return planned
+
+
 def _as_original(cls: Any, name: str) -> Method:
     """A method that writes the model's class into a file, which must then open without shrink."""
 
@@ -56,8 +70,8 @@ def _as_original(cls: Any, name: str) -> Method:
         if replaced := [record["path"] for record in records_of(self) if "layer" in record]:
             raise ShrinkError(
                 f"`{name}` would write a model that does not open: its class does not build the "
-                f"layer that is now at '{replaced[0]}'. Use `save`. After int8 alone, you can "
-                "also `shrink.strip` the model first."
+                f"layer that is now at '{replaced[0]}'. Use `save`. If only its frozen weights "
+                "are in fewer bits, you can also `shrink.strip` the model first."
             )
         original = keras_api.shallow_copy(self, cls)  # still compiled, as the file expects
         del vars(original)["_shrink"]

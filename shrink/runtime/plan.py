@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
-# Format 1 lacks `Block.count`, `Allowance.whole_outputs`, `Plan.inputs`, `Plan.without_cudnn`,
-# `Plan.replacements`, `Schedule.calls` and `Int8Embedding.padded`, and takes the defaults.
+# Format 1 lacks `Block.count`, `Block.axis`, `Allowance.whole_outputs`, `Plan.inputs`,
+# `Plan.without_cudnn`, `Plan.replacements`, `Plan.tuning`, `Schedule.calls` and
+# `Int8Embedding.padded`, and takes the defaults.
 FORMAT = 2
 CONV_GRADIENTS = "conv-gradients"
 BlockKind = Literal["recompute", "split", "chunk"]
@@ -27,7 +28,13 @@ class Block:
     tile: tuple[int | None, ...] = ()
     length: int | None = None  # chunk: the queries, steps or frames in a chunk
     count: int | None = None  # chunk: the chunks at the planned size
+    # chunk: the axis of the result along which any operations loop. None is for a stock layer.
+    axis: int | None = None
     owners: Owners = field(default_factory=dict, compare=False)
+
+    @property
+    def is_stock_chunk(self) -> bool:
+        return self.kind == "chunk" and self.axis is None
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Block":
@@ -106,6 +113,8 @@ class Plan:
     # The layers inside blocks that differ from those which the blocks' classes build, as
     # `records.records_of` gives them. It is filled in on saving, too.
     replacements: tuple[dict[str, Any], ...] = ()
+    # What is frozen, or has LoRA, inside blocks, as `tuning.tuning_of` gives it. Likewise.
+    tuning: tuple[dict[str, Any], ...] = ()
 
     def renamed(self, names: Sequence[str | None]) -> "Plan":
         """The plan with these names in place of its order's. A node whose name is None is gone."""
@@ -132,8 +141,9 @@ class Plan:
         del schedule["conv_gradients"]  # the report records it
         if not schedule["calls"]:
             del schedule["calls"]
-        if not fields["replacements"]:
-            del fields["replacements"]
+        for name in ("replacements", "tuning"):
+            if not fields[name]:
+                del fields[name]
         first = {"schedule": schedule, "order": order, "lean_update": schedule.pop("lean_update")}
         return {"format": FORMAT, **first, **fields}
 
@@ -157,8 +167,8 @@ class Plan:
             conv_gradients=_was_applied(CONV_GRADIENTS, json.loads(fields["report"] or "{}")),
         )
         fields["order"] = tuple(fields["order"])
-        fields["without_cudnn"] = tuple(fields.get("without_cudnn", ()))
-        fields["replacements"] = tuple(fields.get("replacements", ()))
+        for name in ("without_cudnn", "replacements", "tuning"):
+            fields[name] = tuple(fields.get(name, ()))
         if allowance := fields["allowance"]:
             shapes = tuple(map(tuple, allowance["input_shapes"]))
             fields["allowance"] = Allowance(**{**allowance, "input_shapes": shapes})

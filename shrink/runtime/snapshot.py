@@ -134,6 +134,9 @@ class Snapshot:
     def key_of(self, variable: keras.Variable) -> int:
         return id(self._first[_storage_key(variable)])
 
+    def has(self, variable: keras.Variable) -> bool:
+        return _storage_key(variable) in self._first
+
     def watched(self) -> dict[int, tf.Tensor]:
         return {key: value for key, value in self.values.items() if tf_api.is_watched(value)}
 

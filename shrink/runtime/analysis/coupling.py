@@ -32,10 +32,10 @@ _ON_SIZES |= {"GatherV2", "Identity", "Mul", "Pack", "Prod", "RealDiv", "Reshape
 _ON_SIZES |= {"Squeeze", "StridedSlice", "Sub", "Unpack"}
 _MOST_SIZES = 32
 _DRAWS = {"RandomUniform", "RandomStandardNormal", "TruncatedNormal", "RandomUniformInt"}
-_SEEDED_DRAWS = {"StatelessRandomUniform", "StatelessRandomNormal", "StatelessTruncatedNormal"}
-_SEEDED_DRAWS |= {"StatelessRandomUniformInt"}
-_SEEDED_DRAWS |= {f"{name}V2" for name in _SEEDED_DRAWS}
-DRAWS = _DRAWS | _SEEDED_DRAWS
+SEEDED_DRAWS = {"StatelessRandomUniform", "StatelessRandomNormal", "StatelessTruncatedNormal"}
+SEEDED_DRAWS |= {"StatelessRandomUniformInt"}
+SEEDED_DRAWS |= {f"{name}V2" for name in SEEDED_DRAWS}
+DRAWS = _DRAWS | SEEDED_DRAWS
 _CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 _BRANCHES = {"If", "StatelessIf"}
 _LOOPS = {"While", "StatelessWhile"}
@@ -232,7 +232,7 @@ class _Follower:
         return coupled("Reshape moves data between rows")
 
     def _draw(self, op: tf.Operation, output: Pair, inputs: list[Dependence]) -> Dependence:
-        if op.type in _SEEDED_DRAWS and SEED not in inputs:
+        if op.type in SEEDED_DRAWS and SEED not in inputs:
             return coupled("it draws from a constant seed, which would repeat in every part")
         if any(value not in (FIXED, SEED) for value in inputs[1:]):
             return coupled(f"the settings of {op.type} depend on the rows")

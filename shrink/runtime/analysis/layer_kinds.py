@@ -11,6 +11,7 @@ from keras import layers
 
 from shrink.internals import keras_api
 from shrink.runtime.layers import Int8Conv, Int8ConvTranspose, Int8Dense, Int8Embedding
+from shrink.runtime.packing.layers import PackedDense, PackedEinsumDense, PackedEmbedding
 
 Kind = Literal[
     "activation", "along-axes", "concatenate", "convolution", "cropping", "dense", "dropout",
@@ -39,7 +40,7 @@ _TABLE: list[tuple[Kind, Analysis, list[type]]] = [
     ("activation", _ALL, _named("Activation ReLU LeakyReLU ELU Identity")),
     ("prelu", ROWS | GRIDS, _named("PReLU")),
     ("dense", _ALL, _named("Dense")),
-    ("dense", ROWS | TILES, [Int8Dense]),
+    ("dense", ROWS | TILES, [Int8Dense, PackedDense]),
     ("dropout", _ALL, _named("Dropout")),
     ("spatial-dropout", ROWS | TILES, _named("SpatialDropout#")),
     ("noise", GRIDS, _named("GaussianNoise GaussianDropout AlphaDropout")),
@@ -65,6 +66,7 @@ _TABLE: list[tuple[Kind, Analysis, list[type]]] = [
     ("recurrent", ROWS, _named("ConvLSTM#")),
     ("other", ROWS, [*_named("LSTMCell GRUCell SimpleRNNCell"), keras_api.ConvLSTMCell]),
     ("other", ROWS, [*_named("Embedding EinsumDense MultiHeadAttention"), Int8Embedding]),
+    ("other", ROWS, [PackedEmbedding, PackedEinsumDense]),
     ("other", ROWS, _named("Masking Reshape Permute TimeDistributed")),
 ]
 _BY_CLASS = {cls: (kind, analyses) for kind, analyses, classes in _TABLE for cls in classes}

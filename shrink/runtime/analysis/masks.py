@@ -8,8 +8,10 @@ from keras import layers
 from shrink.internals import keras_api
 from shrink.runtime.analysis.stock import is_plain, is_stock
 from shrink.runtime.layers import Int8Embedding
+from shrink.runtime.packing.layers import PackedEmbedding
 
-_SOURCES = (layers.Embedding, layers.Masking, Int8Embedding)  # these ignore the mask that they get
+# These ignore the mask that they get.
+_SOURCES = (layers.Embedding, layers.Masking, Int8Embedding, PackedEmbedding)
 
 
 def is_redundant(model: keras.Model, nested: Any, args: Any, masks: Any) -> bool:

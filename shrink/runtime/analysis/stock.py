@@ -10,6 +10,7 @@ from keras import layers
 
 from shrink.internals import keras_api
 from shrink.runtime.analysis.layer_kinds import ROWS, kind_of, stock_classes
+from shrink.runtime.packing.layers import PackedEinsumDense
 
 CONVOLUTIONS = stock_classes("convolution", "transposed")
 # Each works on one element, or along the last axis.
@@ -85,7 +86,7 @@ def is_per_row(layer: Any, ranks: Sequence[int]) -> bool:
         return is_per_row(layer.layer, [ranks[0] - 1])
     if kind_of(layer, ROWS) in ("merge", "concatenate") and len(set(ranks)) > 1:
         return False
-    if type(layer) is layers.EinsumDense:
+    if type(layer) in (layers.EinsumDense, PackedEinsumDense):
         terms = layer.equation.replace("...", ".").replace("->", ",").split(",")
         return bool(terms[0][0] == terms[2][0] and terms[0][0] not in terms[1])
     axes = getattr(layer, "axis", ())

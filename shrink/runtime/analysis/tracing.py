@@ -79,6 +79,16 @@ class Trace:
         self.op_types = {node.op for node in self._nodes}
 
     @property
+    def reads(self) -> list[tuple[keras.Variable, tf.Tensor]]:
+        """Each variable with its placeholder."""
+        return [(v, self._scope.placeholders[key]) for key, v in self._scope.variables.items()]
+
+    @property
+    def writes(self) -> list[tuple[keras.Variable, tf.Tensor]]:
+        """Each variable that is assigned to, with its last value."""
+        return list(zip(self.written, self._state().values(), strict=True))
+
+    @property
     def side_effects(self) -> list[str]:
         """The operations that do more than compute their results."""
         return sorted(filter(tf_api.is_stateful, self.op_types - _HARMLESS))

@@ -3,6 +3,7 @@
 Each call of a sublayer is a node, and the operations between two calls are one or a few. What
 follows from constants, weights and shapes alone is computed anew by each node that needs it. So a
 `tf.shape(x)[0]` from the top of a `call` ties no two nodes together, and is right in a micro-batch.
+The same holds for a mask over pairs of positions, so that it can be made in attention's chunks.
 """
 
 import dataclasses
@@ -19,6 +20,8 @@ from shrink.runtime.capture.recording import Recording
 
 # Each begins a node, so that code without sublayers has places to cut too.
 _COSTLY = ("Conv", "DepthwiseConv", "MatMul", "BatchMatMul", "Einsum")
+_MASKING: tuple[str, ...] = ("Add", "Broadcast", "Cast", "Equal", "ExpandDims", "Greater", "Less", "Logical")
+_MASKING += ("Maximum", "Minimum", "Mul", "NotEqual", "Reshape", "Select", "Strided", "Sub", "Tile")
 
 
 class CapturedGraph(Graph):
@@ -35,6 +38,7 @@ class CapturedGraph(Graph):
         )
         program = _without_dead_code(recording.slots.program, recording.outputs)
         self._derived = _derived(program, recording.written)
+        self._derived |= _masks(program, recording.slots.tensors)
         self._position = {each: index for index, each in enumerate(program)}
         program = [each for each in program if self._derived.keys().isdisjoint(each.outputs)]
         self._last_use = {slot: self._position[e] for e in program for slot in self._sources([e])}
@@ -142,6 +146,25 @@ def _derived(program: Program, written: set[int]) -> dict[int, Instruction]:
             if follows or each.kind == "shape":
                 derived.update(dict.fromkeys(each.outputs, each))
     return derived
+
+
+def _masks(program: Program, tensors: Sequence[tf.Tensor]) -> dict[int, Instruction]:
+    """The slots in which ids or padding are broadcast to more axes, with no weight involved."""
+    constants = _derived([each for each in program if not each.variables], set())
+    discrete = {slot for slot, tensor in enumerate(tensors) if not tensor.dtype.is_floating}
+    masks: dict[int, Instruction] = {}
+
+    def axes(slot: int) -> int:
+        return sum(size != 1 for size in tensors[slot].shape or ())
+
+    for each in program:
+        sources = [slot for slot in each.inputs if slot not in constants]
+        is_cheap = isinstance(each, Instruction) and each.name.startswith(_MASKING)
+        if is_cheap and each.kind == "pure" and sources and discrete.issuperset(sources):  # type: ignore[union-attr]
+            discrete.update(each.outputs)
+            if masks.keys() & sources or axes(each.outputs[0]) > max(map(axes, sources)):
+                masks.update(dict.fromkeys(each.outputs, each))  # type: ignore[arg-type]
+    return masks
 
 
 def _runs(program: Program) -> Iterator[Node | list[Instruction]]:

@@ -1,6 +1,6 @@
 """Calls one layer, with the same result as Keras's call, in a way that suits TensorFlow's executor.
 
-XLA orders and fuses its own work, so it gets the plain call.
+XLA orders and fuses its own work, so it gets the plain call, but for LoRA's adapters.
 """
 
 from collections.abc import MutableMapping
@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from shrink.internals import keras_api, tf_api
+from shrink.runtime import lora
 from shrink.runtime.analysis.graph import Node
 from shrink.runtime.analysis.stock import CONVOLUTIONS, is_plain
 from shrink.runtime.scheduling import convolution
@@ -21,7 +22,10 @@ Values = MutableMapping[int, Any]
 def run_node(node: Node, values: Values, training: bool | None, conv_gradients: bool) -> None:
     layer, x = node.operation, values[node.inputs[0]] if node.inputs else None
     is_traced = tf.is_symbolic_tensor(x) and not tf_api.tracing_for_xla()
-    if not is_traced or not is_plain(layer) or keras_api.mask_of(x) is not None:
+    if isinstance(x, tf.Tensor) and lora.has_stock_adapters(layer):
+        with lora.as_thin_products(layer):
+            node.run(values, training)
+    elif not is_traced or not is_plain(layer) or keras_api.mask_of(x) is not None:
         node.run(values, training)
     elif type(layer) in CONVOLUTIONS:
         _convolve_in_turn(node, values, training, conv_gradients)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -11,8 +11,10 @@ import tensorflow as tf
 from shrink.internals import keras_api, keras_calls, tf_api
 from shrink.runtime.snapshot import is_seed
 from shrink.runtime.tiling.grid import Piece, Placement
+from shrink.runtime.tiling.windows import Size
 
 _GOLDEN = 0x9E3779B1
+_MANTISSA_BITS = {tf.float32: 23, tf.float16: 10, tf.bfloat16: 7}
 
 
 def dropout_in_tile(layer: Any, x: tf.Tensor, piece: Piece, placement: Placement) -> tf.Tensor:
@@ -56,6 +58,29 @@ def fused_dropout() -> Iterator[None]:
 
     with keras_calls.dropout(hashed) if tf_api.tracing_for_xla() else contextlib.nullcontext():
         yield
+
+
+def draw_in_chunk(
+    op: tf.Operation,
+    operands: Sequence[tf.Tensor],
+    number: Size,
+    draw: Callable[[Sequence[tf.Tensor]], tf.Tensor],
+) -> tf.Tensor:
+    """A stateless random operation for one chunk of its result. Each chunk draws other numbers."""
+    shape, key, *rest = operands
+    dtype = op.outputs[0].dtype
+    is_uniform = op.type == "StatelessRandomUniformV2" and dtype in _MANTISSA_BITS
+    if not (is_uniform and tf_api.tracing_for_xla()):
+        offset = tf.cast(tf.cast(number, tf.int64) * _GOLDEN, key.dtype)
+        return draw([shape, key + offset, *rest])
+    words = tf.reshape(tf.bitcast(tf.concat([key, rest[0]], 0), tf.uint32), [-1])
+    golden, salt = tf.constant(_GOLDEN, tf.uint32), tf.cast(number, tf.uint32)
+    for word in tf.unstack(words):
+        salt = _scramble(salt * golden + word)
+    positions = tf.cast(tf.reshape(tf.range(tf.reduce_prod(shape)), shape), tf.uint32)
+    bits, digits = _scramble(_scramble(positions + salt) + salt * golden), _MANTISSA_BITS[dtype]
+    kept = tf.bitwise.right_shift(bits, tf.constant(32 - digits, tf.uint32))
+    return tf.cast(kept, dtype) * 2.0**-digits
 
 
 def _dropped(x: tf.Tensor, bits: tf.Tensor, rate: float) -> tf.Tensor:

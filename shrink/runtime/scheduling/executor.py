@@ -11,12 +11,14 @@ from shrink.internals import keras_api, tf_api
 from shrink.runtime.analysis.graph import Graph, Node
 from shrink.runtime.analysis.locality import Local
 from shrink.runtime.analysis.tiled_spans import MOST_NORMALIZATIONS, SpanFinder, TiledSpan
+from shrink.runtime.analysis.tracing import UntraceableError
 from shrink.runtime.analysis.traits import Effects, Traits, effects_of, traits_of
 from shrink.runtime.capture.instructions import Fragment
 from shrink.runtime.outgrown import warn_outgrown
 from shrink.runtime.plan import Block, Plan
 from shrink.runtime.scheduling.calls import Values, run_node
 from shrink.runtime.scheduling.chunk import may_chunk, run_chunked
+from shrink.runtime.scheduling.head import Head
 from shrink.runtime.scheduling.recompute import recompute
 from shrink.runtime.scheduling.split import Split, may_split
 
@@ -35,6 +37,7 @@ class Executor:
         self.spans = SpanFinder(graph, self.traits)
         self._effects: dict[Any, Effects] = {}
         self._traits: dict[Any, Traits] = {}
+        self._heads: dict[tuple[int, bool], Head] = {}
         if plan.order:
             by_name = {node.name: node for node in self.graph.nodes}
             if set(by_name) != set(plan.order):
@@ -47,7 +50,7 @@ class Executor:
 
     def forget_proofs(self) -> None:
         self.spans.forget()
-        for known in (self._effects, self._traits):
+        for known in (self._effects, self._traits, self._heads):
             known.clear()
 
     def effects(self, node: Node, training: bool = True) -> Effects:
@@ -125,8 +128,10 @@ class Executor:
             self._run_span(block.start, block.stop, block.inner, values, training, {})
             return
         variables = [v for node in inside for v in self.effects(node, bool(training)).variables]
-        if block.kind == "chunk":
+        if block.is_stock_chunk:
             run_chunked(nodes[0], values, block, variables, training)
+        elif block.kind == "chunk":
+            self._chunk(block, values, training)
         elif block.kind == "split":
             Split(block, self.graph, span, variables, training, self._conv_gradients).run(values)
         else:
@@ -141,7 +146,7 @@ class Executor:
             return f"the layer '{name}' can no longer run in tiles"
         for node in nodes:
             reason = self.effects(node, bool(training)).why_not_replayable
-            if not reason and block.kind != "recompute":
+            if not reason and (block.kind == "split" or block.is_stock_chunk):
                 traits = self.traits(node, bool(training))
                 if block.kind == "chunk":
                     is_exact = may_chunk(node, traits)
@@ -160,16 +165,43 @@ class Executor:
         training: bool | None,
     ) -> None:
         live_in, live_out = self.graph.boundary(block.start, block.stop)
+        run, nodes = self.as_function(block, training), self.graph.nodes[block.start : block.stop]
+        layers = [layer for node in nodes for layer in node.layers]
+        outputs = recompute(run, [values[value_id] for value_id in live_in], layers, variables)
+        values.update(zip(live_out, outputs, strict=True))
+
+    def _chunk(self, block: Block, values: Values, training: bool | None) -> None:
+        # Only a model with such a block loads the private APIs that running operations takes.
+        from shrink.runtime.scheduling.stretch import run_in_chunks
+
+        assert block.axis is not None and block.length is not None
+        live_in, live_out = self.graph.boundary(block.start, block.stop)
+        run, inputs = self.as_function(block, training), [values[each] for each in live_in]
+        try:
+            outputs = run_in_chunks(run, inputs, block.axis, block.length)
+        except UntraceableError as error:
+            if training:
+                name = self.graph.nodes[block.start].name
+                warn_outgrown(f"the layers from '{name}' can no longer run in chunks, as {error}")
+            outputs = run(inputs)
+        values.update(zip(live_out, outputs, strict=True))
+
+    def as_function(self, block: Block, training: bool | None) -> Callable[[list[Any]], list[Any]]:
+        """From the block's live-in values to its live-out ones, with the blocks inside it."""
+        live_in, live_out = self.graph.boundary(block.start, block.stop)
 
         def run(inputs: list[Any]) -> list[Any]:
             inner = dict(zip(live_in, inputs, strict=True))
             self._run_span(block.start, block.stop, block.inner, inner, training, {})
             return [inner[value_id] for value_id in live_out]
 
-        nodes = self.graph.nodes[block.start : block.stop]
-        layers = [layer for node in nodes for layer in node.layers]
-        outputs = recompute(run, [values[value_id] for value_id in live_in], layers, variables)
-        values.update(zip(live_out, outputs, strict=True))
+        return run
+
+    def head(self, start: int, training: bool) -> Head:
+        """The nodes from `start` on, to be run with the loss on some positions at a time."""
+        if (start, training) not in self._heads:
+            self._heads[start, training] = Head(self.graph, start, training)
+        return self._heads[start, training]
 
     def _tiled_span(self, block: Block) -> TiledSpan | None:
         is_tiled = block.kind == "split" and any(block.tile)

@@ -24,7 +24,7 @@ from shrink.runtime.capture.attributes import all_settings, paths_in, summary
 from shrink.runtime.outgrown import warn_outgrown
 from shrink.runtime.plan import Block, Call, Plan
 from shrink.runtime.scheduling.executor import Executor
-from shrink.runtime.scheduling.step import head_start
+from shrink.runtime.scheduling.head import head_start
 from shrink.runtime.scheduling.tapes import following_tapes, has_outer_tape
 
 _MOST_CAPTURES = 32
@@ -165,7 +165,7 @@ class PlannedCalls:
                     min(max(cut - first, 0), len(call.order)) for cut in (block.start, block.stop)
                 )
                 start, stop = (positions[cut] for cut in cuts)
-                stop = min(stop, start + 1) if block.kind == "chunk" else stop
+                stop = min(stop, start + 1) if block.is_stock_chunk else stop
                 if start < stop:
                     inner = tuple(moved(block.inner))
                     yield dataclasses.replace(block, start=start, stop=stop, inner=inner)

@@ -11,14 +11,14 @@ import keras
 import tensorflow as tf
 
 from shrink.internals import keras_api, keras_fit
-from shrink.runtime.analysis.graph import Graph, Node
 from shrink.runtime.analysis.objective import Objective, kept_share
-from shrink.runtime.analysis.stock import is_plain
+from shrink.runtime.outgrown import warn_outgrown
 from shrink.runtime.plan import Schedule
 from shrink.runtime.scheduling.accumulate import Accumulator, MicroBatch, over_rows
 from shrink.runtime.scheduling.dropout import fused_dropout
 from shrink.runtime.scheduling.executor import Executor
 from shrink.runtime.scheduling.factored import FactoredKernels
+from shrink.runtime.scheduling.head import Head
 from shrink.runtime.scheduling.lean_update import OuterProduct
 from shrink.runtime.snapshot import Bundle, Snapshot, auxiliary_losses_in, gradients_of
 from shrink.runtime.tiling.grid import reshape_leading, zeros_after
@@ -71,6 +71,7 @@ class Step:
         self._snapshot = snapshot = Snapshot(objective.variables)
         trainable = model.trainable_weights if training else []
         self._weights = {id(w): snapshot.values[snapshot.key_of(w)] for w in trainable}
+        self._keys = {id(w): snapshot.key_of(w) for w in trainable}
         self._zero = tf.zeros((), keras.config.floatx())
         self._scale = model.optimizer.scale_loss(self._zero + 1) if training else None
         self._factor_kernels, self._factored = factor_kernels, FactoredKernels(None)
@@ -188,7 +189,7 @@ class Step:
     ) -> _Result:
         inputs, targets, weights = batch
         executor = self._opened(inputs)
-        head = executor.head_start if self._schedule.head_rows else None
+        head = self._head_of(executor)
         self._factored = FactoredKernels(executor.graph if self._factor_kernels else None)
         with self._tape() as tape:
             outputs, auxiliary, state = self._forward(inputs, share, state, executor, head)
@@ -196,9 +197,9 @@ class Step:
                 loss, mass, state = self._loss(targets, outputs, weights, share, state)
                 result, seed = _Result(loss, mass, {}, state, outputs), (loss, self._scale)
         if head is not None:
-            (features,), nodes = outputs, executor.graph.nodes[head:]
+            (features,) = outputs
             with self._averaging_positions(features):
-                result = self._head(nodes, features, (targets, weights), share, state)
+                result = self._head(head, features, (targets, weights), share, state)
             seed = (features, result.outputs.pop() if result.outputs else None)
         elif measure:
             self._measure(targets, result.outputs, weights)
@@ -209,6 +210,14 @@ class Step:
             result.gradients = self._factored.complete(gradients, factors)
         result.loss, result.state = result.loss + auxiliary, state
         return result
+
+    def _head_of(self, executor: Executor) -> Head | None:
+        if not self._schedule.head_rows or executor.head_start is None:
+            return None
+        head = executor.head(executor.head_start, self._training)
+        if head.obstacle:
+            warn_outgrown(f"its outputs must exist whole, as {head.obstacle}")
+        return None if head.obstacle else head
 
     @contextlib.contextmanager
     def _averaging_positions(self, features: tf.Tensor) -> Iterator[None]:
@@ -224,11 +233,11 @@ class Step:
             variable.assign(before + variable / tf.cast(positions, before.dtype))
 
     def _head(
-        self, nodes: Sequence[Node], features: tf.Tensor, labels: Any, share: Any, state: Tensors
+        self, head: Head, features: tf.Tensor, labels: Any, share: Any, state: Tensors
     ) -> _Result:
         """The last nodes and the loss, some positions at a time. Outputs the features' gradient."""
-        own = {id(v) for node in nodes for v in node.variables} & self._weights.keys()
-        kernels = {key: value for key, value in self._weights.items() if key in own}
+        own = {self._snapshot.key_of(v) for v in head.variables if self._snapshot.has(v)}
+        kernels = {key: value for key, value in self._weights.items() if self._keys[key] in own}
         flat = _positions(features, keras_api.mask_of(features), *labels)
         total, most = size_of(flat[0], 0), self._schedule.head_rows or 1
         sums = Accumulator(kernels, {}, total, most, [features])
@@ -239,9 +248,7 @@ class Step:
                 tape.watch(part)
                 keras_api.set_mask(part, mask)
                 with self._snapshot.scope(state):
-                    output = part
-                    for node in nodes:
-                        output = head_layer(node.operation)(output)
+                    output = head(part)
                 loss, mass, _ = self._loss(target, [output], weight, share * rows.share, state)
             self._measure(target, [output], weight)
             gradients, wholes = carried[2:]
@@ -269,21 +276,21 @@ class Step:
         share: Any,
         state: Tensors,
         executor: Executor | None = None,
-        head: int | None = None,
+        head: Head | None = None,
     ) -> tuple[list[Any], tf.Tensor, Tensors]:
         """The outputs or the head's input, these rows' auxiliary loss, and the new state."""
         executor = executor or self._opened(inputs)
         keras_api.clear_losses(self._model)
         replaced = self._factored.replacements(lambda tensor: self._active_tape.watch(tensor))
         with self._snapshot.scope(state) as scope:
-            values = executor.run(inputs, self._training, head, replaced)
+            values = executor.run(inputs, self._training, head and head.start, replaced)
         total = self._zero
         for layer, auxiliary in auxiliary_losses_in(scope, list(self._owners)):
             summed = (
                 self._executor.traits(self._owners[layer], self._training).auxiliary_loss == "sum"
             )
             total += keras_fit.auxiliary_term(self._model, auxiliary) * (1.0 if summed else share)
-        ends = executor.graph.outputs if head is None else executor.graph.nodes[head].inputs
+        ends = executor.graph.outputs if head is None else [head.features]
         return [values[end] for end in ends], total, {k: scope.state_mapping[k] for k in state}
 
     def _loss(
@@ -318,30 +325,6 @@ class Step:
                     seeds.append((penalties[-1], self._scale))
         gradients = _merged(gradients, gradients_of(tape, seeds, self._weights))
         return tf.add_n([loss, *penalties]), gradients
-
-
-def head_layer(layer: keras.Layer) -> keras.Layer:
-    """What a head applies to each position."""
-    return layer.layer if isinstance(layer, keras.layers.TimeDistributed) else layer
-
-
-def head_start(graph: Graph) -> int | None:
-    """The position of a last Dense layer that only a softmax may follow."""
-    result = graph.outputs[0]
-    for index in reversed(range(len(graph.nodes))):
-        node = graph.nodes[index]
-        layer = head_layer(node.operation)
-        if node.outputs != (result,) or len(node.inputs) != 1:
-            return None
-        if not (is_plain(layer) and is_plain(node.operation)):
-            return None
-        if type(layer) is keras.layers.Dense:
-            return index
-        over_classes = type(layer) is keras.layers.Softmax and layer.axis == -1
-        if not (over_classes or type(layer) is keras.layers.Activation):
-            return None
-        result = node.inputs[0]
-    return None
 
 
 def _positions(features: tf.Tensor, mask: Any, targets: Any, weights: Any) -> list[Any]:
