@@ -70,7 +70,9 @@ class FrozenWeights(ModelPass):
                 "the frozen weights are tied to other layers, which need them as floats"
             )
         kept = faithful.unreplaceable(
-            workload, free, lambda name: self.replacement(frozen[name], calls[frozen[name]].rank, str)
+            workload,
+            free,
+            lambda name: self.replacement(frozen[name], calls[frozen[name]].rank, str),
         )
         if not (chosen := tuple(name for name in free if name not in kept)):
             return Declined(faithful.why_none(kept))

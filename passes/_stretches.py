@@ -112,7 +112,7 @@ def _is_spatial(node: Node) -> bool:
 
 
 def _identity(shapes: ShapeInfo, start: int, stop: int) -> Hashable:
-    def outline(node: Node) -> Hashable:
+    def outline(node: Node) -> tuple[object, ...]:
         what = node.operation
         weights = tuple((tuple(v.shape), v.trainable) for v in node.variables)
         code = tuple(each.name for each in getattr(what, "instructions", ()))

@@ -41,10 +41,10 @@ class Chunk(SchedulePass):
             for index, node in enumerate(shapes.nodes)
             if (options := _options(node, shapes))
         }
-        head = None if workload.own_step or workload.own_loop else head_start(shapes.graph)
+        head = _head_of(workload, shapes)
         stretches, reasons = find_stretches(shapes, chunked.keys())
         refusals = [*_refusals(shapes, head), *reasons]
-        if head is not None and not _may_chunk_head(shapes, head):
+        if head is not None and (not shapes.objective.positionwise or _why_no_head(shapes, head)):
             head = None
         if not (chunked or stretches) and head is None:
             return Declined(
@@ -53,6 +53,10 @@ class Chunk(SchedulePass):
                 "and does not end in a Dense layer with a cross-entropy"
             )
         return _Chunkings(shapes, chunked, stretches, head)
+
+    def obstacles(self, workload: Workload, shapes: ShapeInfo) -> Iterator[str]:
+        if reason := _why_no_head(shapes, _head_of(workload, shapes)):
+            yield f"The outputs cannot be made in chunks: {reason}."
 
 
 class _Chunkings(ScheduleOptions):
@@ -130,8 +134,15 @@ def _with_head(
     return prune_dominated(added, profile.resident_bytes)
 
 
-def _may_chunk_head(shapes: ShapeInfo, head: int) -> bool:
-    return shapes.objective.positionwise and not shapes.executor.head(head, True).obstacle
+def _head_of(workload: Workload, shapes: ShapeInfo) -> int | None:
+    return None if workload.own_step or workload.own_loop else head_start(shapes.graph)
+
+
+def _why_no_head(shapes: ShapeInfo, head: int | None) -> str:
+    """What in the last layers rules out a loop that the loss and the metrics would allow."""
+    if head is None or not shapes.objective.positionwise:
+        return ""
+    return shapes.executor.head(head, True).obstacle(shapes.objective)
 
 
 def _refusals(shapes: ShapeInfo, head: int | None) -> Iterator[str]:
@@ -142,8 +153,8 @@ def _refusals(shapes: ShapeInfo, head: int | None) -> Iterator[str]:
     objective = shapes.objective if head is not None else None
     if objective and (reason := objective.obstacle or objective.why_outputs_whole):
         yield f"the outputs must exist whole, as {reason}"
-    elif head is not None and shapes.objective.positionwise and not _may_chunk_head(shapes, head):
-        yield f"the outputs must exist whole, as {shapes.executor.head(head, True).obstacle}"
+    elif reason := _why_no_head(shapes, head):
+        yield f"the outputs must exist whole, as {reason}"
 
 
 def _options(node: Node, shapes: ShapeInfo) -> list[_Chunks]:

@@ -7,6 +7,7 @@ import keras
 
 from shrink import card
 from shrink.internals import deferred, keras_api, keras_fit
+from shrink.ir.host_weights import is_on_host
 from shrink.ir.workload import Workload
 from shrink.runtime.memory.allowance import variable_bytes
 from shrink.runtime.optimizers import optimizers_of
@@ -93,4 +94,4 @@ def how_to_free(size: int) -> str:
 def _storage(model: keras.Model) -> dict[int, int]:
     state = [v for optimizer in optimizers_of(model).values() for v in optimizer.variables]
     held = [variable for variable in (*model.variables, *state) if deferred.has_value(variable)]
-    return {id(keras_api.storage_of(variable)): variable_bytes(variable) for variable in held}
+    return {id(keras_api.storage_of(v)): variable_bytes(v) for v in held if not is_on_host(v)}

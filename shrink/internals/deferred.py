@@ -76,12 +76,16 @@ def materialize(variables: Iterable[keras.Variable]) -> None:
     Call it outside `deferred_weights`, and in the strategy's scope where there is one.
     """
     for variable in variables:
-        backing = variable._value
-        if isinstance(backing, _DeferredVariable):
-            value = backing.value() if has_value(variable) else backing.make_initial_value()
-            variable._initialize(value)
-            # An optimizer that is already built knows the weight by this key.
-            getattr(variable._value, "_primary", variable._value)._unique_id = backing._unique_id
+        if isinstance(variable._value, _DeferredVariable):
+            remake(variable)
+
+
+def remake(variable: keras.Variable) -> None:
+    """Give the variable new, ordinary memory on the default device."""
+    backing = variable._value
+    variable._initialize(backing.value() if has_value(variable) else backing.make_initial_value())
+    # An optimizer that is already built knows the weight by this key.
+    getattr(variable._value, "_primary", variable._value)._unique_id = backing._unique_id
 
 
 @contextlib.contextmanager

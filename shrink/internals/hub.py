@@ -39,7 +39,10 @@ def lora_state(layer: keras.Layer) -> dict[str, Any]:
     state = vars(layer)
     if not state.get("_lora_enabled_layers"):
         return {}
-    return {"_lora_rank": state["_lora_rank"], "_lora_enabled_layers": [*state["_lora_enabled_layers"]]}
+    return {
+        "_lora_rank": state["_lora_rank"],
+        "_lora_enabled_layers": [*state["_lora_enabled_layers"]],
+    }
 
 
 def preprocesses(model: keras.Model) -> bool:

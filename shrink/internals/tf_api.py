@@ -1,6 +1,7 @@
 """TensorFlow's private APIs that a rewritten model runs on."""
 
 import contextlib
+import contextvars
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,9 +16,22 @@ from tensorflow.python.framework.ops import get_gradient_function
 from tensorflow.python.ops import control_flow_util
 from tensorflow.python.util import _pywrap_util_port
 
+_heeds_xla = contextvars.ContextVar("heeds_xla", default=True)
+
 
 def tracing_for_xla() -> bool:
-    return bool(control_flow_util.GraphOrParentsInXlaContext(tf.compat.v1.get_default_graph()))
+    graph = tf.compat.v1.get_default_graph()
+    return _heeds_xla.get() and bool(control_flow_util.GraphOrParentsInXlaContext(graph))
+
+
+@contextlib.contextmanager
+def as_without_xla() -> Iterator[None]:
+    """Inside, shrink's own code uses none of XLA's operations, which have no gradients."""
+    token = _heeds_xla.set(False)
+    try:
+        yield
+    finally:
+        _heeds_xla.reset(token)
 
 
 def xla_barrier(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:

@@ -104,7 +104,10 @@ def _names_inside(workload: Workload) -> dict[keras.Layer, str]:
 
 def projections_in(layer: Any) -> list[keras.Layer]:
     """The EinsumDense layers of a stock attention layer, which is never opened."""
-    is_attention = type(layer) in (keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention)
+    is_attention = type(layer) in (
+        keras.layers.MultiHeadAttention,
+        keras.layers.GroupQueryAttention,
+    )
     parts = keras_api.all_layers(layer) if is_attention else []
     return [part for part in parts if type(part) is keras.layers.EinsumDense]
 

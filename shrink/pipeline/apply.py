@@ -7,6 +7,7 @@ import keras
 
 from shrink.estimator.step import batch_bytes, estimate_step
 from shrink.internals import deferred
+from shrink.ir.host_weights import move_to_card, waits_on_host
 from shrink.ir.workload import Workload
 from shrink.options import Say
 from shrink.pass_api.passes import PassError
@@ -17,13 +18,24 @@ from shrink.planner.choice import Choice
 from shrink.planner.policy import Stack
 from shrink.read.frontend import Job
 from shrink.runtime.analysis.graph import Graph
-from shrink.runtime.memory.allowance import training_bytes
+from shrink.runtime.memory.allowance import training_bytes, variable_bytes
 from shrink.runtime.plan import Allowance
 from shrink.validate.results import AppliedPlan
 
 
+def keep_off_card(job: Job, limit: int) -> bool:
+    """Whether the model stays on the host for now. One that leaves room for a rewrite moves."""
+    model = job.opened.model
+    if job.workload.device != "gpu" or not waits_on_host(model):
+        return False
+    is_large = 2 * sum(map(variable_bytes, model.weights)) > limit
+    if not is_large:
+        move_to_card(model, model)
+    return is_large
+
+
 def apply_plan(
-    choice: Choice, job: Job, manager: PassManager, costs: CostModel, say: Say
+    choice: Choice, job: Job, manager: PassManager, costs: CostModel, say: Say, *, from_host: bool
 ) -> AppliedPlan:
     workloads, rewrites, schedule = [job.workload], [], choice.schedule
     for rewrite in choice.stack:
@@ -31,6 +43,8 @@ def apply_plan(
         workloads.append(manager.apply(workloads[-1], rewrite, values=True))
         rewrites.append(manager.describe(workloads[-2], workloads[-1], rewrite))
     result = workloads[-1]
+    if from_host:
+        move_to_card(result.subject, job.opened.model)
     deferred.materialize(result.subject.variables)
     after = on_one_device(costs.estimate, choice.stack, schedule)
     if choice.stack:  # real weights can lead a pass to another result

@@ -16,8 +16,9 @@ import keras
 from shrink import card, process_memory
 from shrink.ir.assemble import assemble
 from shrink.ir.edit import release
+from shrink.ir.host_weights import move_to_card
 from shrink.options import Options, Say
-from shrink.pipeline.apply import allowance_for, apply_plan
+from shrink.pipeline.apply import allowance_for, apply_plan, keep_off_card
 from shrink.pipeline.budget import nothing_fits, reserve_for
 from shrink.pipeline.cost_model import CostModel
 from shrink.pipeline.explain import held_beside, report_on, warnings_on
@@ -50,6 +51,7 @@ def run(
     if options.validate and job.workload.card and job.workload.card.is_full:
         raise job.workload.card.refusal()
     original, reserve = job.opened.model, reserve_for(budget, job.workload, options)
+    is_waiting = keep_off_card(job, budget - reserve)
     say("Tracing the training step")
     manager = on_one_device(lambda: PassManager(undistributed(job.workload), options))
     costs = on_one_device(CostModel, manager, options, say)
@@ -66,7 +68,7 @@ def run(
             if choice is None:
                 raise on_one_device(nothing_fits, manager, costs, budget, options)
             # Apply, and validate. A plan that fails changes the next one.
-            plan = apply_plan(choice, job, manager, costs, say)
+            plan = apply_plan(choice, job, manager, costs, say, from_host=is_waiting)
             if (demand := costs.demand(plan.after)) > limit:
                 limit -= demand - choice.peak_bytes  # it grew with the real weights
             elif isinstance(validation := validate(plan, job, budget, options, say), Failure):
@@ -78,6 +80,8 @@ def run(
             release(plan.workload.model, job.workload.model)
         model = assemble(plan.workload, choice.schedule)
         notes = process_memory.adopt_optimizer_state(model, original)
+        if is_waiting:
+            move_to_card(model, original)  # its optimizer's state
 
     # Report, export and save.
     allowance = on_one_device(allowance_for, plan, model, manager, budget, reserve)

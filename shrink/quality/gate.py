@@ -12,7 +12,9 @@ import tensorflow as tf
 from shrink.internals import deferred, keras_api
 from shrink.ir import probe
 from shrink.ir.data import Data
+from shrink.ir.host_weights import is_on_host
 from shrink.ir.samples import random_inputs
+from shrink.ir.shapes import output_shapes
 from shrink.ir.weights import is_trained
 from shrink.ir.workload import Workload
 from shrink.quality import scoring, training
@@ -26,6 +28,7 @@ _COPIED_ELEMENTS = 2**28  # of the user's data, which may be a file far larger t
 _DRIFT_ELEMENTS, _DRIFT_BATCHES = 2**22, 16  # the most outputs that are compared
 _TRIAL_STEPS = 100
 _MOST_TRIAL_WEIGHTS = 10**8
+_MOST_MULTIPLICATIONS = 5e12  # for a perplexity: a few minutes on a laptop's processor
 
 
 def hold_out(data: Data, seed: int = 0) -> tuple[Data | None, Data]:
@@ -62,11 +65,12 @@ def judge(
         made, expected = ([np.asarray(output) for output in run(x)] for run in (new, old))
         return decide(made, expected, None, max_quality_loss, inputs="random inputs", strict=False)
 
-    width = sum(probe.elements(tensor.shape) for tensor in original.model.outputs)
+    sample, shapes = held_out, output_shapes(original.model, original.input_shapes)
+    width = sum(map(probe.elements, shapes))
     compared = min(held_out.rows, max(1, _DRIFT_ELEMENTS // width), _DRIFT_BATCHES * rows)
 
     def outputs(predict: scoring.Predict) -> list[np.ndarray]:
-        made = [predict(held_out.take(batch)[0]) for batch in scoring.slices(compared, rows)]
+        made = [predict(sample.take(batch)[0]) for batch in scoring.slices(compared, rows)]
         return [np.concatenate(parts) for parts in zip(*made, strict=True)]
 
     def repair(quality_loss: Callable[[], float], enough: float) -> str | None:
@@ -78,7 +82,10 @@ def judge(
     if held_out.y is None:
         repaired = repair(lambda: drift(outputs(new), expected), math.inf)
     else:
-        scorer = scoring.Scorer(original.model, original.compile_arguments, held_out, rows)
+        arguments = original.compile_arguments
+        scorer = scoring.PerplexityScorer.for_model(original.model, arguments, held_out, rows)
+        if isinstance(scorer, scoring.PerplexityScorer):
+            held_out = scorer.data = _affordable(held_out, original)
         before, history = scorer.score(old), []
 
         def quality_loss() -> float:
@@ -96,6 +103,13 @@ def judge(
         if "acc" in verdict.metric and held_out.rows * max_quality_loss < 1:
             note += " They are so few that one row can decide the verdict."
     return replace(verdict, notes=(note, repaired) if repaired else (note,))
+
+
+def _affordable(data: Data, workload: Workload) -> Data:
+    """The first rows, for a language model whose original may have to run on the host."""
+    work = workload.model.count_params() * max(map(probe.elements, workload.input_shapes))
+    rows = max(1, int(_MOST_MULTIPLICATIONS // work))
+    return data if data.rows <= rows else data.subset(np.arange(rows))
 
 
 def _by_its_call(workload: Workload) -> Workload:
@@ -124,7 +138,8 @@ def _judge_untrained(
 
     if held_out is None or held_out.y is None:
         return unmeasured("there is no data with targets to train on")
-    if original.model.count_params() > _MOST_TRIAL_WEIGHTS:
+    is_off_card = any(map(is_on_host, original.model.weights))
+    if is_off_card or original.model.count_params() > _MOST_TRIAL_WEIGHTS:
         return unmeasured("the original has too many to train beside it")
     # Both train at a batch size that the original can afford.
     rows = probe.micro_batch_rows(original)

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from shrink.errors import InputError
 from shrink.internals import hub, keras_api
 from shrink.ir import probe
 from shrink.ir.data import Data
+from shrink.ir.host_weights import is_on_host, on_host
 
 # Takes one array for each of the model's inputs, and returns one for each output.
 Predict = Callable[[list[np.ndarray]], Sequence[Any]]
@@ -107,6 +109,48 @@ class Scorer:
         return {**values, "loss": total / self.data.rows}
 
 
+class PerplexityScorer(Scorer):
+    """Scores a language model, over the tokens that its sample weights and masks count."""
+
+    next_word_loss: keras.losses.Loss
+
+    def _score(self, predict: _PredictRows) -> Score:
+        total = count = 0.0
+        for rows in slices(self.data.rows, self.rows):
+            x, y = self.data.take(rows)
+            (made,), (given,) = map(_as_tensor, predict(x, rows)), map(_as_tensor, y or ())
+            losses = self.next_word_loss.call(given, tf.cast(made, "float32"))
+            shares = np.ones(losses.shape)
+            (weight,) = keras.tree.flatten(weights(self.model, self.data, rows))
+            for factor in (weight, keras_api.mask_of(made), keras_api.mask_of(losses)):
+                if factor is not None:  # for each row, or for each token
+                    shares *= np.reshape(factor, (len(shares), -1))
+            total += float(np.sum(shares * losses.numpy(), where=shares != 0))
+            count += float(shares.sum())
+        with np.errstate(all="ignore"):
+            return Score("perplexity", float(np.exp(np.divide(total, count))), False)
+
+    @classmethod
+    def for_model(
+        cls, model: keras.Model, compile_arguments: dict[str, Any], data: Data, rows: int
+    ) -> Scorer:
+        """An ordinary scorer, unless the model gives each position a word of its own vocabulary."""
+        loss = compile_arguments.get("loss")
+        if loss in (
+            "sparse_categorical_crossentropy",
+            keras.losses.sparse_categorical_crossentropy,
+        ):
+            loss = keras.losses.SparseCategoricalCrossentropy()
+        words = {getattr(layer, "input_dim", None) for layer in keras_api.all_layers(model)}
+        shapes = [tensor.shape for tensor in model.outputs]
+        gives_words = len(shapes) == 1 and len(shapes[0]) == 3 and shapes[0][-1] in words - {None}
+        if not gives_words or type(loss) is not keras.losses.SparseCategoricalCrossentropy:
+            return Scorer(model, compile_arguments, data, rows)
+        scorer = cls(model, compile_arguments, data, rows)
+        scorer.next_word_loss = loss
+        return scorer
+
+
 def predictor(model: keras.Model) -> Predict:
     """Run `model` for a Scorer."""
     masking = any(
@@ -114,11 +158,15 @@ def predictor(model: keras.Model) -> Predict:
         for layer in keras_api.all_layers(model)
     )
 
+    # Only a direct call leaves the masks on the outputs, where the loss and metrics find them, and
+    # only it takes weights from two devices.
+    is_off_card = any(map(is_on_host, model.weights))
+    is_direct = masking or is_off_card
+
     def predict(x: list[np.ndarray]) -> Sequence[Any]:
         inputs = as_inputs(model, x)
-        # Only a direct call leaves the masks on the outputs, where the loss and metrics find them.
-        with hub.without_preprocessing(model):
-            made = model(inputs, training=False) if masking else model.predict_on_batch(inputs)
+        with hub.without_preprocessing(model), on_host() if is_off_card else nullcontext():
+            made = model(inputs, training=False) if is_direct else model.predict_on_batch(inputs)
         return list(keras.tree.flatten(made))
 
     def predict_stateful(x: list[np.ndarray]) -> Sequence[Any]:

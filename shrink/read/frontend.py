@@ -68,6 +68,7 @@ def read_job(
         trust_code=options.trust_code,
         task=options.task,
         values=values,
+        on_host=values and options.mode == "train" and _plans_for_own_card(options),
     )
     given, plain, notes = opened.model, without_plan(opened.model), list(opened.notes)
     compiled = keras_fit.compile_arguments(given)
@@ -127,6 +128,10 @@ def read_job(
     return Job(
         opened, workload, batch_size, held_out, notes, alerts, original, options.optimizer is None
     )
+
+
+def _plans_for_own_card(options: Options) -> bool:
+    return card.holds_gpu() and options.device != "cpu" and not tf.distribute.has_strategy()
 
 
 def strategy_of(model: keras.Model) -> tf.distribute.Strategy:

@@ -59,13 +59,15 @@ def open_model(
     trust_code: bool = False,
     task: str | None = None,
     values: bool = True,
+    on_host: bool = False,
 ) -> Opened:
     """Open a model file, `file.py[:function]`, a KerasHub preset, or a Keras or tf_keras model.
 
     Weights from a file are ordinary variables. Those that nothing has assigned to are deferred,
-    and with `values=False` that is all of them, since none is read.
+    and with `values=False` that is all of them, since none is read. With `on_host`, a preset
+    is kept off the card.
     """
-    reading = Reading(user_code.read_custom_objects(custom_objects), trust_code, values)
+    reading = Reading(user_code.read_custom_objects(custom_objects), trust_code, values, on_host)
     weights_path = None if weights is None else Path(weights).expanduser()
     if isinstance(source, str | os.PathLike) and presets.is_preset(source):
         source = presets.open_preset(source, task, reading)

@@ -1,5 +1,6 @@
 """Opens a KerasHub preset, from a folder or from Hugging Face, as a task."""
 
+import contextlib
 import importlib
 import json
 import os
@@ -10,6 +11,7 @@ import keras
 
 from shrink.errors import InputError, ShrinkError, first_line, is_out_of_memory
 from shrink.internals import deferred
+from shrink.ir.host_weights import on_host
 from shrink.read.files import limits
 from shrink.read.files.opened import Reading, gist
 from shrink.task_spec import EXAMPLE, parse_task
@@ -74,8 +76,11 @@ def open_preset(source: str | os.PathLike[str], task: str | None, reading: Readi
         if cls is None:
             raise InputError(f"The task in {preset} is of an unknown class. Name one with --task.")
         settings = {k: keywords.pop(k) for k in _SIZE_SETTINGS.split() if k in keywords}
-        with deferred.lazy_weights():
+        rank = keywords.pop("lora_rank", None)
+        with deferred.lazy_weights(), on_host() if reading.on_host else contextlib.nullcontext():
             model = cls.from_preset(preset, load_weights=reading.values, **keywords)
+            if rank is not None:
+                _enable_lora(model, rank)
         _configure(model.preprocessor, settings)
     except Exception as error:
         if isinstance(error, ShrinkError) or is_out_of_memory(error):
@@ -103,6 +108,16 @@ def _task_class(models: Any, name: str, reading: Reading) -> Any:
     general = (c for c in vars(models).values() if is_task(c) and c.backbone_cls is None)
     known = ", ".join(sorted({cls.__name__ for cls in general}))
     raise InputError(f"KerasHub has no task named {name!r}. It has {known}.")
+
+
+def _enable_lora(task: Any, rank: Any) -> None:
+    if type(rank) is not int or rank < 1:
+        raise InputError(
+            f"The task's lora_rank must be a whole number above zero, but is {rank!r}."
+        )
+    task.backbone.enable_lora(rank)
+    if not task.backbone.trainable_weights:
+        raise InputError("KerasHub finds no layer for LoRA in this backbone. Leave out lora_rank.")
 
 
 def _configure(preprocessor: Any, settings: dict[str, Any]) -> None:

@@ -42,7 +42,9 @@ def adapted(layer: Any, equation: str, inputs: tf.Tensor) -> tf.Tensor:
 
 def has_stock_adapters(layer: Any) -> bool:
     is_stock = type(layer) in (keras.layers.Dense, keras.layers.EinsumDense)
-    return is_stock and layer.lora_enabled and not (layer.quantization_mode or "call" in vars(layer))
+    return (
+        is_stock and layer.lora_enabled and not (layer.quantization_mode or "call" in vars(layer))
+    )
 
 
 def as_thin_products(layer: Any) -> contextlib.AbstractContextManager[None]:
@@ -50,7 +52,9 @@ def as_thin_products(layer: Any) -> contextlib.AbstractContextManager[None]:
     equation = getattr(layer, "equation", DENSE)
 
     def call(inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
-        inputs, kernel = (keras.ops.cast(t, layer.compute_dtype) for t in (inputs, kernel_of(layer)))
+        inputs, kernel = (
+            keras.ops.cast(t, layer.compute_dtype) for t in (inputs, kernel_of(layer))
+        )
         outputs = tf.einsum(equation, inputs, kernel) + adapted(layer, equation, inputs)
         outputs = outputs if layer.bias is None else keras.ops.add(outputs, layer.bias)
         return outputs if layer.activation is None else layer.activation(outputs)

@@ -75,7 +75,7 @@ class Adapters(keras.Layer):
 
     def __init__(self, layers: Sequence[keras.Layer]) -> None:
         super().__init__(name="adapters")
-        vars(self)["_adapted"] = lambda: layers  # Keras must not save them again
+        self.__dict__["_adapted"] = lambda: layers  # Keras must not save them again
 
     @classmethod
     def of(cls, model: keras.Model) -> "Adapters | None":

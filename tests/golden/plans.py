@@ -68,11 +68,13 @@ def plan(name):
 
     import shrink
     from benchmarks.workloads import CASES
+    from shrink.internals.deferred import lazy_weights
 
     workload, small, options = SETTINGS[name]
     keras.backend.clear_session()  # layers are numbered from the start
     keras.utils.set_random_seed(0)
-    case = CASES[workload](small)
+    with lazy_weights():  # a full size has gigabytes of them
+        case = CASES[workload](small)
     options = {"batch_size": case.batch_size, "fresh_weights": True, **options}
     with mock.patch("shrink.estimator.costs.scratch.working_set_3d", lambda: _CACHE_BYTES):
         model = shrink.rewrite(case.model, validate=False, verbose=False, **options)

@@ -15,6 +15,7 @@ class Reading:
     custom_objects: dict[str, Any] = field(default_factory=dict)
     trust_code: bool = False
     values: bool = True  # whether to read the weights' values
+    on_host: bool = False  # whether a preset's weights wait there
     notes: list[str] = field(default_factory=list)
     # By layer name: the range of the output that quantization-aware training learned.
     quantization_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)

@@ -64,7 +64,9 @@ class Fusion:
         if first and all(other == first for other in others) and len(asked) == len(dict(asked)):
             self.needs[op] = first
             self.cuts.update({op.outputs[index].name: cut for index, cut in asked if cut})
-        for tensor, need in zip(op.inputs, self.needs.get(op, [None] * len(op.inputs)), strict=True):
+        for tensor, need in zip(
+            op.inputs, self.needs.get(op, [None] * len(op.inputs)), strict=True
+        ):
             wanted[tensor.name].add(need if isinstance(need, Cut) else None)
 
     def _needs(self, op: tf.Operation, index: int, cut: Cut | None) -> list[Need] | None:

@@ -35,7 +35,7 @@ class OpTrace:
                 self.results = Bundle(function(self.rebuilt))
             return []
 
-        with tf.init_scope():
+        with tf.init_scope(), tf_api.as_without_xla():
             trace = Trace(call, list(map(spec_of, self.given.parts)))
         self.reads, self.writes = trace.reads, trace.writes
         self.ops = [op for op in trace.graph.get_operations() if op.type != "NoOp"]

@@ -20,7 +20,16 @@ from shrink.runtime.capture.recording import Recording
 
 # Each begins a node, so that code without sublayers has places to cut too.
 _COSTLY = ("Conv", "DepthwiseConv", "MatMul", "BatchMatMul", "Einsum")
-_MASKING: tuple[str, ...] = ("Add", "Broadcast", "Cast", "Equal", "ExpandDims", "Greater", "Less", "Logical")
+_MASKING: tuple[str, ...] = (
+    "Add",
+    "Broadcast",
+    "Cast",
+    "Equal",
+    "ExpandDims",
+    "Greater",
+    "Less",
+    "Logical",
+)
 _MASKING += ("Maximum", "Minimum", "Mul", "NotEqual", "Reshape", "Select", "Strided", "Sub", "Tile")
 
 

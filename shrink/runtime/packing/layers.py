@@ -58,9 +58,11 @@ class _PackedProjection(PackedLayer):
         functions = {name: each.get(kwargs.pop(name, None)) for name, each in _FUNCTIONS.items()}
         equation = kwargs.pop("equation", lora.DENSE)
         super().__init__(**kwargs)
-        vars(self).update(functions, equation=equation, bias=None)
+        self.__dict__.update(functions, equation=equation, bias=None)
         self.kernel_shape, self.bias_shape = tuple(kernel_shape), bias_shape and tuple(bias_shape)
-        vars(self)["kernels"] = {"kernel": PackedKernel(self, "", equation, kernel_shape, self.bits)}
+        self.__dict__["kernels"] = {
+            "kernel": PackedKernel(self, "", equation, kernel_shape, self.bits)
+        }
         if bias_shape:
             rules = {key: functions[f"bias_{key}"] for key in ("regularizer", "constraint")}
             self.bias = self.add_weight(self.bias_shape, "zeros", name="bias", **rules)
@@ -143,7 +145,7 @@ class PackedEmbedding(PackedLayer):
         self.supports_masking = mask_zero
         self.autocast = False  # float indices must not be rounded to 16 bits
         table = PackedKernel(self, "", "...d,vd->...v", (input_dim, output_dim), self.bits)
-        vars(self)["kernels"] = {"embeddings": table}
+        self.__dict__["kernels"] = {"embeddings": table}
         self.built = True
 
     def call(self, inputs: Any) -> Any:

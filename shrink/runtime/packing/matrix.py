@@ -39,7 +39,9 @@ class PackedMatrix:
         if bits == 4:
             layout |= dict.fromkeys(("step", "offset"), (width // BLOCK, "float16"))
         self.weights = [
-            layer.add_weight((rows, size), "zeros", dtype, False, False, name=prefix + name)
+            layer.add_weight(
+                (rows, size), "zeros", dtype, name=prefix + name, trainable=False, autocast=False
+            )
             for name, (size, dtype) in layout.items()
         ]
 
@@ -70,7 +72,9 @@ class PackedMatrix:
             values = _reshaped(codes * step + offset, 2, [self._width])
         else:
             values = tf.cast(codes, tf.float32) * scale
-        return tf.cast(values if self._width == self.columns else values[..., : self.columns], dtype)
+        return tf.cast(
+            values if self._width == self.columns else values[..., : self.columns], dtype
+        )
 
     def assign(self, matrix: np.ndarray) -> None:
         """Convert on the host, so that the device never holds the floats."""

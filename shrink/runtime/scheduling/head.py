@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from shrink.runtime.analysis.graph import Graph, Node, ValueRef
+from shrink.runtime.analysis.objective import Objective
 from shrink.runtime.analysis.stock import is_plain
 from shrink.runtime.analysis.traits import effects_of, traits_of
 from shrink.runtime.snapshot import Bundle
@@ -32,10 +33,7 @@ def head_start(graph: Graph) -> int | None:
 
 
 class Head:
-    """The nodes from `start` on, as a function of a matrix with one row for each position.
-
-    `obstacle` says why they do not treat all positions alike and alone, if they do not.
-    """
+    """The nodes from `start` on, as a function of a matrix with one row for each position."""
 
     def __init__(self, graph: Graph, start: int, training: bool) -> None:
         self.start, self._nodes, self._training = start, graph.nodes[start:], training
@@ -43,7 +41,12 @@ class Head:
         self._lead = graph.tensors[self.features].ndim - 1
         self._is_stock = all(map(_is_stock, self._nodes))
         self.variables = [variable for node in self._nodes for variable in node.variables]
-        self.obstacle = "" if self._is_stock else self._prove(graph)
+        self._reason = "" if self._is_stock else self._prove(graph)
+
+    def obstacle(self, objective: Objective) -> str:
+        """Why the nodes cannot take some positions at a time. Empty if they can."""
+        is_sparse = any(id(variable) in objective.sparse for variable in self.variables)
+        return self._reason or ("the output layer looks its weights up" if is_sparse else "")
 
     def __call__(self, rows: tf.Tensor) -> tf.Tensor:
         if self._is_stock:
@@ -69,8 +72,8 @@ class Head:
         subject = f"the output layer '{self._nodes[0].name}'"
         if not effects.replayable:
             return f"{subject} cannot run in a loop: {effects.why_not_replayable}"
-        if effects.random or (effects.gathers and any(v.trainable for v in self.variables)):
-            return f"{subject} draws random numbers, or looks weights up"
+        if effects.random:
+            return f"{subject} draws random numbers"
         for axis in range(self._lead):
             traits = traits_of(node, graph, self._training, axis, effects=effects)
             if not traits.independent:

@@ -35,6 +35,7 @@ def recompute(
     """
     given, snapshot = Bundle(inputs), Snapshot(variables)
     weights = snapshot.watched()
+    frozen = {k: v for k, v in snapshot.values.items() if k not in weights and v.shape.rank > 1}
     wanted = [index for index, part in enumerate(given.parts) if tf_api.is_watched(part)]
 
     def run(
@@ -46,15 +47,16 @@ def recompute(
 
     def backward(*incoming: tf.Tensor | None) -> list[Any]:
         # Holding back the inputs and seeds keeps this run from starting early, or from being
-        # merged with the first.
-        held = [*incoming, *given.parts, *snapshot.seeds.values()]
+        # merged with the first. XLA would also keep what it made of the frozen weights.
+        fixed = snapshot.seeds | (frozen if tf_api.tracing_for_xla() else {})
+        held = [*incoming, *given.parts, *fixed.values()]
         held = barrier([*held, *pending_filter_gradients()])[: len(held)]
         parts = held[len(incoming) : len(incoming) + len(given.parts)]
-        seeds = dict(zip(snapshot.seeds, held[len(incoming) + len(parts) :], strict=True))
+        fixed = dict(zip(fixed, held[len(incoming) + len(parts) :], strict=True))
         sources = [*(parts[index] for index in wanted), *weights.values()]
         with tf.GradientTape(watch_accessed_variables=False) as tape, ops_made("Softmax") as made:
             tape.watch(sources)
-            _, again, _ = run(given.rebuild(parts), seeds)
+            _, again, _ = run(given.rebuild(parts), fixed)
         gradients = after_softmaxes(made, held[: len(incoming)])
         return barrier(gradients_of(tape, zip(_floats(again), gradients, strict=True), sources))
 

@@ -215,9 +215,9 @@ class Step:
         if not self._schedule.head_rows or executor.head_start is None:
             return None
         head = executor.head(executor.head_start, self._training)
-        if head.obstacle:
-            warn_outgrown(f"its outputs must exist whole, as {head.obstacle}")
-        return None if head.obstacle else head
+        if reason := head.obstacle(self._objective):
+            warn_outgrown(f"its outputs must exist whole, as {reason}")
+        return None if reason else head
 
     @contextlib.contextmanager
     def _averaging_positions(self, features: tf.Tensor) -> Iterator[None]:
@@ -283,7 +283,7 @@ class Step:
         keras_api.clear_losses(self._model)
         replaced = self._factored.replacements(lambda tensor: self._active_tape.watch(tensor))
         with self._snapshot.scope(state) as scope:
-            values = executor.run(inputs, self._training, head and head.start, replaced)
+            values = executor.run(inputs, self._training, head.start if head else None, replaced)
         total = self._zero
         for layer, auxiliary in auxiliary_losses_in(scope, list(self._owners)):
             summed = (

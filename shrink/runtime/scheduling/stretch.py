@@ -82,7 +82,9 @@ class _ChunkedRun:
                 pending.pop()
                 continue
             if op.type in SHAPE_OPS:
-                made = [self._measure(op, *pair) for pair in zip(op.inputs, op.outputs, strict=True)]
+                made = [
+                    self._measure(op, *pair) for pair in zip(op.inputs, op.outputs, strict=True)
+                ]
             elif missing := [each for each in op.inputs if each.name not in self._values]:
                 pending += missing
                 continue
@@ -108,7 +110,9 @@ class _ChunkedRun:
             return list(tensor.shape)
         body = self._fusion.body_for([tensor])
         folded = {(t.name, cut): self._entering(t, cut) for t, cut in body.entering if cut}
-        first = {k: window(t, [0] * 3, [size_of(t, 0), 1, size_of(t, 2)]) for k, t in folded.items()}
+        first = {
+            k: window(t, [0] * 3, [size_of(t, 0), 1, size_of(t, 2)]) for k, t in folded.items()
+        }
         part = self._prepared(body)(first, 0, 0, 1)[tensor.name]
         sizes = _sizes(part)
         sizes[self._fusion.cuts[tensor.name].axis] *= self._total
@@ -131,7 +135,10 @@ class _ChunkedRun:
         }
 
         def run(
-            given: Mapping[tuple[str, Cut | None], tf.Tensor], number: Size, start: Size, count: Size
+            given: Mapping[tuple[str, Cut | None], tf.Tensor],
+            number: Size,
+            start: Size,
+            count: Size,
         ) -> dict[str, tf.Tensor]:
             def shrunk(whole: Sequence[Size], tensor: tf.Tensor, axis: int) -> list[Size]:
                 is_plain = fusion.trace.sized(tensor).shape[axis] == fusion.length

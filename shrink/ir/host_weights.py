@@ -1,0 +1,47 @@
+"""For a model that waits on the host, since its weights are too large for the card as they are.
+
+Passes convert its weights from there, one at a time. Only those that the result uses then move.
+"""
+
+import contextlib
+
+import keras
+import tensorflow as tf
+
+from shrink import card
+from shrink.internals import deferred, keras_api
+from shrink.runtime.optimizers import optimizers_of
+
+
+def is_on_host(variable: keras.Variable) -> bool:
+    """False where the host is the only device."""
+    return card.holds_gpu() and "CPU" in keras_api.storage_of(variable).device
+
+
+def waits_on_host(model: keras.Model) -> bool:
+    """Whether all its weights do. If only some do, the user has placed those on purpose."""
+    is_placed = model.distribute_strategy is not tf.distribute.get_strategy()
+    weights = [] if is_placed or tf.distribute.has_strategy() else model.weights
+    return bool(weights) and all(map(is_on_host, weights))
+
+
+def on_host() -> contextlib.AbstractContextManager[None]:
+    return tf.device("CPU:0")  # type: ignore[no-any-return]
+
+
+def move_to_card(model: keras.Model, original: keras.Model) -> None:
+    """Move the variables of `model`. Those that it shares with `original` stay shared."""
+    moved: dict[int, tuple[object, keras.Variable]] = {}
+    for variable in _variables(model):
+        storage = keras_api.storage_of(variable)
+        if is_on_host(variable) and id(storage) not in moved:
+            deferred.remake(variable)
+            moved[id(storage)] = storage, variable
+    for variable in (*_variables(model), *_variables(original)):
+        if found := moved.get(id(keras_api.storage_of(variable))):
+            keras_api.share_storage(variable, found[1])
+
+
+def _variables(model: keras.Model) -> list[keras.Variable]:
+    state = (variable for each in optimizers_of(model).values() for variable in each.variables)
+    return [*model.variables, *state]
