@@ -9,6 +9,7 @@ import shrink
 from shrink.runtime.model import plan_of
 from shrink.runtime.plan import FORMAT, Plan
 from tests.formats import classes  # noqa: F401, which registers them
+from tests.passes import decoders  # noqa: F401
 
 FILES = sorted(Path(__file__).parent.glob("*.keras"))
 

@@ -12,6 +12,7 @@ import shrink
 from shrink.runtime.plan import FORMAT, Block
 from tests.formats.classes import Gated, Stepping, Tagger
 from tests.helpers import scheduled
+from tests.passes.decoders import language_model, objective, text
 
 RANDOM = np.random.default_rng(0)
 
@@ -47,6 +48,18 @@ def inside_blocks():
     model.compile(keras.optimizers.SGD(0.1), "mse")
     model = smallest(model, "int8", "low-rank", "float16")
     return model, RANDOM.random((4, 64)), RANDOM.random((4, 2))
+
+
+def packed():
+    model = language_model(16, 64, 64, lora=2)
+    model.compile(keras.optimizers.SGD(0.1), **objective())
+    return smallest(model, "int4"), *text(4, 16, 64)[:2]
+
+
+def stretches():
+    model = language_model(64, 200, 8, lora=2)
+    model.compile(keras.optimizers.SGD(0.1), **objective())
+    return smallest(model, "chunk"), *text(1, 64, 200)[:2]
 
 
 def smallest(model, *passes):
@@ -90,7 +103,7 @@ def own_step():
 if __name__ == "__main__":
     keras.utils.set_random_seed(0)
     makers = every_block, every_approximation, converted, subclassed, inside_blocks
-    for make in (*makers, opened_call, own_step):
+    for make in (*makers, opened_call, own_step, packed, stretches):
         path = Path(__file__).with_name(f"{FORMAT}-{make.__name__}.keras")
         if not path.exists():
             model, x, y = make()

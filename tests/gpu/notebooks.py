@@ -182,3 +182,22 @@ def on_two_cards():
     tf.function(lambda data: strategy.run(small.train_step, (data,)))(halves)
     peaks = [tf.config.experimental.get_memory_info(f"GPU:{n}")["peak"] for n in range(2)]
     return shrink.report(small).to_dict(), peaks
+
+
+def from_the_host():
+    """The float32 weights' bytes, and the card's peak from building the model to training it."""
+    tf.config.experimental.reset_memory_stats("GPU:0")
+    with keras.device("cpu"):
+        stack = [layers.Dense(1024, "tanh") for _ in range(12)]
+        model = keras.Sequential([keras.Input((4, 1024)), *stack])
+        for layer in stack:
+            layer.enable_lora(2)
+        model.compile("adam", "mse")
+    size = 4 * model.count_params()
+    options = {"batch_size": 2, "reserve": 0, "passes": "int8", "verbose": False}
+    small = shrink.rewrite(model, size * 3 // 4, **options, validate=False)
+    small.fit(*np.ones((2, 2, 4, 1024), "float32"), verbose=0)
+    devices = {v.value.device[-5:] for v in (*small.weights, *small.optimizer.variables[2:])}
+    assert devices == {"GPU:0"}, devices
+    assert small.trainable_weights[-1].value is model.trainable_weights[-1].value
+    return size, tf.config.experimental.get_memory_info("GPU:0")["peak"]

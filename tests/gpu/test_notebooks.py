@@ -73,3 +73,8 @@ def test_xla_does_not_keep_a_recomputed_loops_zeros_from_the_forward_pass():
 
 def test_a_failed_evaluation_costs_no_weights():
     assert in_notebook("after_evaluate_ran_out")["known"]
+
+
+def test_a_model_on_the_host_reaches_the_card_only_in_fewer_bits():
+    size, peak = in_notebook("from_the_host")
+    assert size / 4 < peak < size * 3 / 4

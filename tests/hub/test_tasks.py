@@ -84,15 +84,19 @@ def test_a_worker_trains_only_the_lora_adapters_too(tmp_path):
     assert all(np.any(w) for w in found.trainable_weights if w.name == "lora_kernel_a")
 
 
-def test_fit_warns_of_a_larger_batch_and_of_lora_that_a_file_has_lost(tmp_path):
+def test_fit_warns_of_a_larger_batch_and_a_file_keeps_lora(tmp_path):
     model = tasks.classifier()
     model.backbone.enable_lora(2)
     small = tasks.shrunk(model, 1.5, validate=False)
     with pytest.warns(shrink.ShrinkWarning, match="batches of 16, not 32"):
         small.fit(TEXTS, LABELS, epochs=0, verbose=0)  # the task's default
     small.save(tmp_path / "small.keras")
-    with pytest.warns(shrink.ShrinkWarning, match="more trainable weights"):
-        shrink.load(tmp_path / "small.keras").fit(TEXTS, LABELS, ROWS, epochs=0, verbose=0)
+    loaded = shrink.load(tmp_path / "small.keras")
+    assert [w.shape for w in loaded.trainable_weights] == [w.shape for w in model.trainable_weights]
+    loaded.backbone.save_lora_weights(str(tmp_path / "adapters.lora.h5"))
+    plain = tasks.classifier()
+    plain.backbone.load_lora_weights(str(tmp_path / "adapters.lora.h5"))
+    assert all(map(np.array_equal, plain.backbone.get_weights(), model.backbone.get_weights()))
 
 
 def test_the_preprocessor_gives_the_shapes_and_sample_weights():

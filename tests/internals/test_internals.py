@@ -453,3 +453,37 @@ def test_a_layer_can_be_built_while_the_one_around_it_is_deserialized(model):
     inner = keras.saving.serialize_keras_object(model.layers[0])
     outer = {"class_name": "Holder", "config": {}}
     assert keras.saving.deserialize_keras_object(outer, {"Holder": Holder}) == (3, 2)
+
+
+def test_a_deferred_weight_is_read_without_being_kept_and_a_weight_gets_new_memory():
+    with deferred.deferred_weights():
+        variable = keras.Variable(keras.initializers.Ones(), (5000,))
+    assert deferred.value_on_host(variable).sum() == 5000 and not deferred.has_value(variable)
+    deferred.materialize([variable])
+    old = keras_api.storage_of(variable)
+    deferred.remake(variable)
+    assert keras_api.storage_of(variable) is not old and variable.numpy().sum() == 5000
+
+
+def test_a_built_layer_takes_new_weights_only_for_a_while(model):
+    (layer,) = model.layers
+    with keras_api.adding_weights(layer):
+        layer.add_weight(shape=(), trainable=False)
+    with pytest.raises(ValueError, match="already built"):
+        layer.add_weight(shape=())
+    layer.trainable = False
+    assert [weight.name for weight in keras_api.trainable_as_made(layer)] == ["kernel", "bias"]
+
+
+def test_a_layers_call_and_a_trace_for_xla_can_be_told():
+    seen = []
+
+    @tf.function(jit_compile=True, autograph=False)
+    def look(x):
+        with tf_api.as_without_xla():
+            seen.append(tf_api.tracing_for_xla())
+        seen.extend([tf_api.tracing_for_xla(), keras_calls.is_in_a_call()])
+        return x
+
+    layers.Activation(look)(X)
+    assert seen[:3] == [False, True, True] and not keras_calls.is_in_a_call()

@@ -18,7 +18,10 @@ ERRORS = {16: 3e-4, 8: 8e-3, 4: 0.095}
 BITS = {"half-weights": 16, "int8": 8, "int4": 4}
 LAYERS = {
     "dense": (lambda: layers.Dense(33, "tanh"), (5, 131)),
-    "heads": (lambda: layers.EinsumDense("btd,dhk->bthk", (None, 3, 6), bias_axes="hk"), (2, 5, 70)),
+    "heads": (
+        lambda: layers.EinsumDense("btd,dhk->bthk", (None, 3, 6), bias_axes="hk"),
+        (2, 5, 70),
+    ),
     "heads first": (lambda: layers.EinsumDense("btd,hdk->bthk", (None, 3, 6)), (2, 5, 70)),
     "merge": (lambda: layers.EinsumDense("...hk,hkd->...d", (9,)), (2, 5, 4, 20)),
     "transposed": (lambda: layers.EinsumDense("btd,ed->bet", (9, None)), (2, 5, 70)),
@@ -78,14 +81,19 @@ def smallest(model, batch, name, **options):
     return shrink.rewrite(model, refusal.value.smallest_bytes, **options)
 
 
-@pytest.mark.parametrize(("name", "tied"), [("half-weights", True), ("int8", False), ("int4", True)])
+@pytest.mark.parametrize(
+    ("name", "tied"), [("half-weights", True), ("int8", False), ("int4", True)]
+)
 def test_a_frozen_decoder_shrinks_trains_its_adapters_and_is_saved(name, tied, tmp_path):
     model, batch = language_model(8, 500, 128, lora=2, tie_weights=tied), text(2, 8, 500)
     small = smallest(model, batch, name)
     before, after = (sum(map(variable_bytes, each.weights)) for each in (model, small))
     assert after < before * (BITS[name] + 1.6) / 32
     assert error(small(batch[0]), model(batch[0])) < 3 * ERRORS[BITS[name]]
-    assert [w.value is v.value for w, v in zip(*(m.trainable_weights for m in (small, model)), strict=True)] == [True] * 5
+    assert [
+        w.value is v.value
+        for w, v in zip(*(m.trainable_weights for m in (small, model)), strict=True)
+    ] == [True] * 5
     small.save(tmp_path / "model.keras")
     loaded, stock = shrink.load(tmp_path / "model.keras"), shrink.strip(small)
     np.testing.assert_allclose(stock(batch[0]), small(batch[0]), atol=1e-5)

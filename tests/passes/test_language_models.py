@@ -102,7 +102,9 @@ def adapted():
 def test_a_saved_model_goes_on_training_the_same_adapters(adapted, tmp_path):
     small, batch = adapted
     small.save(tmp_path / "model.keras")
-    for loaded in (load(tmp_path / "model.keras") for load in (shrink.load, keras.models.load_model)):
+    for loaded in (
+        load(tmp_path / "model.keras") for load in (shrink.load, keras.models.load_model)
+    ):
         assert [w.trainable for w in loaded.weights] == [w.trainable for w in small.weights]
         for ours, theirs in zip(loaded.get_weights(), small.get_weights(), strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-6)

@@ -1,0 +1,97 @@
+"""Fine-tuning language models: the code of docs/fine-tuning.md, and other architectures."""
+
+import json
+import re
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from keras_hub import models
+
+import shrink
+from shrink.internals import deferred
+from tests.helpers import assert_same_step, peak_of, training_peak
+from tests.hub import tasks
+
+PAGE = (Path(__file__).parents[2] / "docs" / "fine-tuning.md").read_text()
+
+
+def test_the_pages_code_runs_on_a_tiny_preset(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    backbone = models.GPT2Backbone(64, 1, 2, 256, 1024, dropout=0.0, max_sequence_length=64)
+    plain = models.GPT2CausalLM(backbone, tasks.language_model().preprocessor)
+    plain.save_to_preset("preset")
+    budget = 4 * plain.count_params()  # which leaves no room for float32 weights
+    code = "".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL))
+    tiny = {
+        r'"hf://.*?"': '"preset"',
+        "2048": "16",
+        '"4GB"': f"{budget}, reserve=0, device='gpu', jit_compile=False, passes='int8'",
+    }
+    for pattern, value in tiny.items():
+        code, count = re.subn(pattern, value, code)
+        assert count == 1
+    exec(code, found := {"texts": tasks.TEXTS})
+
+    small, original = found["small"], found["original"]
+    assert shrink.report(small).to_dict()["validation"]["quality"]["metric"] == "perplexity"
+    assert found["history"].history["loss"][1] < found["history"].history["loss"][0]
+    assert found["answer"].startswith("the quick")
+    tokens = plain.preprocessor(tasks.TEXTS[:2])[0]
+    to_tuned, to_plain = (np.linalg.norm(original(tokens) - m(tokens)) for m in (small, plain))
+    assert to_tuned < to_plain / 3
+
+
+def tokens(length, words):
+    ids = np.random.default_rng(0).integers(1, words, (1, length), "int32")
+    mask = np.arange(length)[None] < length - 9
+    return {"token_ids": ids, "padding_mask": mask.astype("int32")}, np.roll(ids, -1), 1.0 * mask
+
+
+def llama():
+    return models.LlamaCausalLM(models.LlamaBackbone(2_000, 1, 4, 16, 64, num_key_value_heads=2))
+
+
+def gemma():
+    caps = {"attention_logit_soft_cap": 5.0, "final_logit_soft_cap": 3.0}
+    window = {"use_sliding_window_attention": True, "sliding_window_size": 100}
+    return models.GemmaCausalLM(models.GemmaBackbone(2_000, 1, 4, 2, 16, 64, 4, **caps, **window))
+
+
+@pytest.mark.parametrize("make", [llama, gemma])
+def test_a_decoder_trains_and_reads_a_prompt_in_chunks(make):
+    keras.utils.set_random_seed(0)
+    model, batch = make(), tokens(640, 2_000)
+    model.backbone.enable_lora(2)
+    model.compile(keras.optimizers.SGD(1.0), sampler="greedy", jit_compile=False)
+    workload = {"data": batch, "batch_size": 1, "device": "gpu", "reserve": 0}
+    budget = shrink.estimate(model, **workload).peak_bytes // 5
+    small = shrink.rewrite(model, budget, passes="chunk", validate=False, **workload)
+    assert training_peak(small, batch) < 0.25 * training_peak(model, batch)
+
+    expected, found = (m.generate(batch[0], stop_token_ids=None) for m in (model, small))
+    np.testing.assert_array_equal(found["token_ids"], expected["token_ids"])
+    whole, chunked = (
+        peak_of(lambda m=m: m.generate(batch[0], stop_token_ids=None), 1) for m in (model, small)
+    )
+    assert chunked < min(budget, whole / 2)
+    assert_same_step(model, small, batch)
+
+
+def test_seven_billion_weights_are_estimated_from_a_configuration_alone(tmp_path):
+    with deferred.lazy_weights():
+        backbone = models.LlamaBackbone(32_000, 2, 32, 16_384, 56_000, num_key_value_heads=32)
+    (tmp_path / "config.json").write_text(json.dumps(keras.saving.serialize_keras_object(backbone)))
+    (tmp_path / "metadata.json").write_text('{"keras_hub_version": "0.32.0"}')
+    task = "CausalLM(lora_rank=8, preprocessor=None)"
+    found = shrink.estimate(tmp_path, task=task, batch_size=1, input_shape=(128,), device="gpu")
+    assert found.parts["weights"] == pytest.approx(4 * backbone.count_params(), rel=0.01)
+    assert found.parts["weights"] > 4 * 7e9 > 1000 * found.parts["optimizer"]
+
+
+@pytest.mark.parametrize("rank", ["0", "2.5", "'8'"])
+def test_a_bad_rank_is_named(rank, tmp_path):
+    tasks.language_model().save_to_preset(str(tmp_path))
+    with pytest.raises(shrink.InputError, match="lora_rank must be a whole number"):
+        shrink.load(tmp_path, task=f"CausalLM(lora_rank={rank})")
