@@ -150,10 +150,10 @@ def _refusals(shapes: ShapeInfo, head: int | None) -> Iterator[str]:
         traits = shapes.executor.traits(node)
         if reason := traits.why_coupled or traits.why_not_replayable:
             yield f"the layer '{node.name}' must run whole: {reason}"
-    objective = shapes.objective if head is not None else None
-    if objective and (reason := objective.obstacle or objective.why_outputs_whole):
-        yield f"the outputs must exist whole, as {reason}"
-    elif reason := _why_no_head(shapes, head):
+    if head is None:
+        return
+    objective = shapes.objective
+    if reason := objective.obstacle or objective.why_outputs_whole or _why_no_head(shapes, head):
         yield f"the outputs must exist whole, as {reason}"
 
 

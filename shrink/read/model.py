@@ -19,6 +19,7 @@ from google.protobuf.message import DecodeError
 import shrink.runtime.model  # noqa: F401 (registers the classes of rewritten models)
 from shrink.errors import InputError, ShrinkError, first_line, is_out_of_memory
 from shrink.internals import deferred
+from shrink.ir import host_weights
 from shrink.read import builders, keras3, presets, weight_files
 from shrink.read.convert import Conversion, Stored
 from shrink.read.files import containers, formats, limits, user_code, vocabularies
@@ -95,7 +96,21 @@ def open_model(
     elif weights_path is not None and values:
         with _as_bad_input(weights_path):
             _load_weights(source, weights_path, reading)
+    if values:
+        _draw_new_adapters(source)
     return Opened(**vars(reading), model=source)
+
+
+def _draw_new_adapters(model: keras.Model) -> None:
+    """LoRA starts by adding nothing, so a trained model with new adapters is still trained."""
+    missing = [weight for weight in model.weights if not deferred.has_value(weight)]
+    if missing and all(weight.name.startswith("lora_") for weight in missing):
+        with (
+            host_weights.on_host()
+            if host_weights.waits_on_host(model)
+            else contextlib.nullcontext()
+        ):
+            deferred.materialize(missing)
 
 
 @contextlib.contextmanager

@@ -113,7 +113,7 @@ def test_only_one_kernel_is_expanded_at_a_time():
 
 
 def test_the_projections_of_stock_attention_are_packed(tmp_path):
-    x, attention = keras.Input((4, 128)), layers.MultiHeadAttention(2, 64, trainable=False)
+    x, attention = keras.Input((4, 128)), layers.MultiHeadAttention(2, 64)
     h = layers.Dense(128)(x)
     model = keras.Model(x, attention(h, h))
     attention.trainable = False

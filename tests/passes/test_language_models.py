@@ -1,4 +1,4 @@
-"""`chunk` on attention that is written out and on tied heads, and LoRA through a plan and a file."""
+"""`chunk` on attention that is written out and on tied heads, and LoRA in a plan and a file."""
 
 import keras
 import numpy as np
@@ -100,7 +100,7 @@ def adapted():
 
 
 def test_a_saved_model_goes_on_training_the_same_adapters(adapted, tmp_path):
-    small, batch = adapted
+    small, _ = adapted
     small.save(tmp_path / "model.keras")
     for loaded in (
         load(tmp_path / "model.keras") for load in (shrink.load, keras.models.load_model)
