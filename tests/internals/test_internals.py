@@ -352,6 +352,9 @@ def test_a_keras_hub_task_is_told_by_the_name_of_its_base(model):
     fed = raw.map(found.preprocess_samples, tf.data.AUTOTUNE).prefetch(tf.data.AUTOTUNE)
     assert hub.before_preprocessing(found, fed) is raw
     assert hub.before_preprocessing(model, fed) is fed
+    assert hub.lora_state(model) == {}
+    model._lora_rank, model._lora_enabled_layers = 4, [1]
+    assert hub.lora_state(model) == {"_lora_rank": 4, "_lora_enabled_layers": [1]}
 
 
 def test_a_layers_call_can_be_watched_at_both_depths(model):

@@ -113,14 +113,16 @@ def test_only_one_kernel_is_expanded_at_a_time():
 
 
 def test_the_projections_of_stock_attention_are_packed(tmp_path):
-    x, attention = keras.Input((4, 128)), layers.MultiHeadAttention(2, 64)
+    x = keras.Input((4, 128))
     h = layers.Dense(128)(x)
-    model = keras.Model(x, attention(h, h))
-    attention.trainable = False
+    for attention in [layers.MultiHeadAttention(2, 64) for _ in range(3)]:
+        h = h + attention(h, h)
+        attention.trainable = False
+    model = keras.Model(x, h)
     model.compile("sgd", "mse")
     batch = tuple(np.random.default_rng(0).random((2, 2, 4, 128), "float32"))
     small = smallest(model, batch, "int8")
-    assert sum(weight.dtype == "int8" for weight in small.weights) == 4
+    assert sum(weight.dtype == "int8" for weight in small.weights) == 12
     small.save(tmp_path / "model.keras")
     loaded = shrink.load(tmp_path / "model.keras")
     assert error(loaded(batch[0]), model(batch[0])) < 0.02
