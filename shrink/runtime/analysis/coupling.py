@@ -132,7 +132,7 @@ class _Follower:
             return [self._shape(*each) for each in zip(operands, outputs, inputs, strict=True)]
         if op.type in _CALLS | _BRANCHES | _LOOPS:
             results = self._nested(op, peer, inputs)
-        elif op.type in ("Identity", "IdentityN"):
+        elif op.type in ("Identity", "IdentityN", "XlaOptimizationBarrier"):
             results = inputs
         elif mixed := next((value for value in inputs if value.kind == "coupled"), None):
             return for_all(mixed)
