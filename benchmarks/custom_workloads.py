@@ -1,4 +1,4 @@
-"""Workloads with custom blocks, subclasses and their own steps, and a KerasHub task.
+"""Workloads with custom blocks, subclasses and their own steps, and KerasHub tasks.
 
 python benchmarks/measure.py vae --cases custom_workloads --device gpu
 """
@@ -198,7 +198,36 @@ def hub_bert(small: bool) -> Case:
     return Case(model, rows, data=(x, ids[:, 0] % 2))
 
 
+def _next_words(rows: int, tokens: int, words: int) -> tuple[Any, ...]:
+    ids = (words * _random(rows, tokens)).astype("int32")
+    x = {"token_ids": ids, "padding_mask": np.ones_like(ids)}
+    return x, np.roll(ids, -1, axis=1), np.ones(ids.shape, "float32")
+
+
+def hub_gpt2(small: bool) -> Case:
+    """GPT-2 with random weights, trained whole."""
+    from keras_hub import models
+
+    words, depth, width, tokens = (10_000, 2, 128, 256) if small else (50_257, 12, 768, 1_024)
+    backbone = models.GPT2Backbone(words, depth, width // 64, width, 4 * width)
+    model = models.GPT2CausalLM(backbone, preprocessor=None)
+    return Case(model, 8, data=_next_words(8, tokens, words))
+
+
+def hub_llama_lora(small: bool) -> Case:
+    """TinyLlama's 1.1 billion weights, random and frozen, with LoRA on one long sequence."""
+    from keras_hub import models
+
+    sizes = (8_000, 2, 256, 704, 2_048) if small else (32_000, 22, 2_048, 5_632, 4_096)
+    words, depth, width, inner, tokens = sizes
+    backbone = models.LlamaBackbone(words, depth, width // 64, width, inner, num_key_value_heads=4)
+    backbone.enable_lora(8)
+    model = models.LlamaCausalLM(backbone, preprocessor=None)
+    # Keras would save the plain model without its adapters, and with nothing frozen.
+    return Case(model, 1, data=_next_words(1, tokens, words), saved=False)
+
+
+_CUSTOM = block_transformer, subclassed_unet, diffusion_unet, vae, gan
 CASES: dict[str, Builder] = {
-    build.__name__: build
-    for build in (block_transformer, subclassed_unet, diffusion_unet, vae, gan, hub_bert)
+    build.__name__: build for build in (*_CUSTOM, hub_bert, hub_gpt2, hub_llama_lora)
 }

@@ -68,6 +68,16 @@ def test_a_tied_head_with_a_soft_cap_runs_with_its_loss_in_chunks(make):
     assert_same_step(model, small, batch, **objective())
 
 
+def test_a_packed_head_runs_in_chunks_under_xla_too():
+    model, batch = language_model(64, 4000, 16, lora=2), text(1, 64, 4000)
+    options = {"data": batch, "batch_size": 1, "device": "gpu", "jit_compile": True, "reserve": 0}
+    options |= {"passes": ["int4", "chunk"], "validate": False, "verbose": False}
+    with pytest.raises(shrink.BudgetError) as refusal:
+        shrink.rewrite(model, 1, **options)
+    small = shrink.rewrite(model, refusal.value.smallest_bytes, **options)
+    assert "int4" in str(shrink.report(small)) and plan_of(small).schedule.head_rows
+
+
 def test_a_head_that_tells_positions_apart_stays_whole():
     class ByPosition(keras.Layer):
         def call(self, logits):
