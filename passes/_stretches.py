@@ -42,16 +42,16 @@ class Stretch:
 
 
 def find_stretches(shapes: ShapeInfo, taken: Collection[int]) -> tuple[list[Stretch], list[str]]:
-    """Those that do not overlap, nor hold a `taken` node. Also why some others cannot loop."""
+    """Loops over spans that neither overlap nor hold a `taken` node, and why others have none."""
     found, reasons, used = [], dict[str, str](), set(taken)
-    known: dict[Hashable, Stretch | str] = {}  # identical blocks are analyzed once
+    known: dict[Hashable, list[Stretch] | str] = {}  # identical blocks are analyzed once
     for _, _, start, stop in sorted(_candidates(shapes)):
         if not used.isdisjoint(range(start, stop)):
             continue
         if (key := _identity(shapes, start, stop)) not in known:
             known[key] = _analyzed(shapes, start, stop)
-        if isinstance(outcome := known[key], Stretch):
-            found.append(replace(outcome, start=start, stop=stop))
+        if isinstance(outcome := known[key], list):
+            found += [replace(each, start=start, stop=stop) for each in outcome]
             used.update(range(start, stop))
         elif outcome and stop > start + 1:
             name = shapes.nodes[start].name
@@ -124,8 +124,8 @@ def _identity(shapes: ShapeInfo, start: int, stop: int) -> Hashable:
     return tuple(map(outline, shapes.nodes[start:stop]))
 
 
-def _analyzed(shapes: ShapeInfo, start: int, stop: int) -> Stretch | str:
-    """The loop that leaves least whole, or else the reason why there is none, if there is one."""
+def _analyzed(shapes: ShapeInfo, start: int, stop: int) -> list[Stretch] | str:
+    """The loops worth having, or else the reason why there is none, if there is one."""
     for node in shapes.nodes[start:stop]:
         if reason := shapes.executor.effects(node).why_not_replayable:
             return reason
@@ -152,8 +152,12 @@ def _analyzed(shapes: ShapeInfo, start: int, stop: int) -> Stretch | str:
             ]
             amounts = (_bytes(each) / shapes.rows for each in (outside, shared))
             loops.append(Stretch(start, stop, axis, fusion.length, *amounts))
-    # The longest axis can be cut finest.
-    return max(loops, key=lambda loop: (loop.positions, -loop.outside), default="")
+    if not loops:
+        return ""
+    # The longest axis can be cut finest. Another may be faster: heads share no keys and values.
+    finest = max(loops, key=lambda loop: (loop.positions, -loop.outside))
+    fastest = min(loops, key=lambda loop: loop.shared)
+    return [finest, fastest] if fastest.shared < finest.shared else [finest]
 
 
 def _outside(fusion: Fusion) -> list[tf.Tensor]:

@@ -68,7 +68,9 @@ class _Chunkings(ScheduleOptions):
         head: int | None,
     ) -> None:
         self._shapes, self._chunked, self._head = shapes, chunked, head
-        self._stretches = {(each.start, each.stop): each for each in stretches}
+        self._stretches: dict[tuple[int, int], list[Stretch]] = {}
+        for each in stretches:
+            self._stretches.setdefault((each.start, each.stop), []).append(each)
         self._spans = [*((index, index + 1) for index in chunked), *self._stretches]
         self.nodes = frozenset(index for span in self._spans for index in range(*span))
         self.stops = () if head is None else (head,)
@@ -77,8 +79,8 @@ class _Chunkings(ScheduleOptions):
         return (cut for span in self._spans for cut in span)
 
     def blocks(self, costs: StepCosts, start: int, stop: int) -> Iterable[BlockOption]:
-        if (start, stop) in self._stretches:
-            return stretch_blocks(costs, self._stretches[start, stop])
+        if loops := self._stretches.get((start, stop)):
+            return (block for loop in loops for block in stretch_blocks(costs, loop))
         is_layer = start in self._chunked and stop == start + 1
         return self._layer_blocks(costs, start, stop) if is_layer else ()
 
@@ -113,11 +115,18 @@ class _Chunkings(ScheduleOptions):
 
     def describe(self, schedule: Schedule, blocks: Sequence[Block]) -> Rewrite:
         shapes, names = self._shapes, layers_in(self._shapes, blocks)
-        parts = [f"{span_of(shapes, block)} {block.length} positions at a time" for block in blocks]
+        parts = [f"{span_of(shapes, block)} {_pace(block)}" for block in blocks]
         if schedule.head_rows:
             names += tuple(node.name for node in shapes.nodes[schedule.head_start :])
             parts.append(f"the output layer and loss {schedule.head_rows} positions at a time")
         return Rewrite(Chunk.name, "exact", names, summary(parts))
+
+
+def _pace(block: Block) -> str:
+    """A stretch's axis may hold heads as well as positions."""
+    if block.is_stock_chunk:
+        return f"{block.length} positions at a time"
+    return f"in {block.count} chunks"
 
 
 def _with_head(

@@ -90,6 +90,15 @@ def test_results_and_gradients_are_those_of_the_whole(function):
     assert_close(found, with_gradients(function)(*inputs))
 
 
+@pytest.mark.parametrize("function", [*FRUGAL, normalized_over_queries])
+def test_attention_also_runs_one_head_at_a_time(function):
+    def by_heads(*inputs):
+        return run_in_chunks(lambda given: [function(*given)], inputs, 2, 1)[0]
+
+    found = tf.function(with_gradients(by_heads), autograph=False)(*operands())
+    assert_close(found, with_gradients(function)(*operands()))
+
+
 @pytest.mark.parametrize("xla", [False, True])
 @pytest.mark.parametrize("function", FRUGAL)
 def test_one_trace_takes_any_number_of_rows_and_positions(function, xla):

@@ -22,9 +22,13 @@ _LONGEST, _SHORTEST = 512, 8  # positions in a chunk
 @contextlib.contextmanager
 def chunking_prompts(plan: Plan) -> Iterator[None]:
     schedule, graph = plan.schedule, tf.compat.v1.get_default_graph()
-    length = min([_LONGEST, *_lengths(schedule.blocks)])
-    if schedule.micro_rows and plan.allowance:  # all rows of a batch generate at once
-        length = max(length * schedule.micro_rows // plan.allowance.batch_size, _SHORTEST)
+    length = _LONGEST
+    if allowance := plan.allowance:
+        # A plan's chunks may be of heads, so only their number carries over.
+        tokens = max((shape[0] for shape in allowance.input_shapes if shape), default=0)
+        length = min([length, *(-(-tokens // count) for count in _counts(schedule.blocks))])
+        rows = schedule.micro_rows or allowance.batch_size  # all rows of a batch generate at once
+        length = max(length * rows // allowance.batch_size, _SHORTEST)
 
     def on_call(call: Any, layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
         is_ours = tf.compat.v1.get_default_graph() is graph and not keras_calls.is_in_a_call()
@@ -43,9 +47,9 @@ def chunking_prompts(plan: Plan) -> Iterator[None]:
         yield
 
 
-def _lengths(blocks: Sequence[Block]) -> Iterator[int]:
+def _counts(blocks: Sequence[Block]) -> Iterator[int]:
     for block in blocks:
-        yield from [block.length] if block.length else _lengths(block.inner)
+        yield from [block.count] if block.count else _counts(block.inner)
 
 
 def _in_chunks(call: Any, arguments: Any, length: int) -> Any:
