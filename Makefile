@@ -22,7 +22,7 @@ test: .venv/.dev .venv-hub/.ready
 	$(HUB_TESTS)
 
 # With the variable set, a missing keras-hub fails the tests instead of skipping them.
-HUB_TESTS := SHRINK_TEST_HUB=1 .venv-hub/bin/python -m pytest tests/hub
+HUB_TESTS := SHRINK_TEST_HUB=1 .venv-hub/bin/python -m pytest -n 2 --dist loadfile tests/hub
 
 test-hub: .venv-hub/.ready
 	$(HUB_TESTS)
@@ -65,7 +65,7 @@ bench-quality: .venv/.bench
 
 # KerasHub needs an older Keras than the rest is tested on.
 .venv-hub/.ready: pyproject.toml constraints-hub.txt
-	$(call install,.venv-hub,-c constraints-hub.txt -e '.[hub]' pytest)
+	$(call install,.venv-hub,-c constraints-hub.txt -e '.[hub]' pytest pytest-xdist)
 
 # JAX and PyTorch need other CUDA libraries than TensorFlow does.
 .venv-xla/.ready: pyproject.toml

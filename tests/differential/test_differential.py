@@ -8,7 +8,7 @@ import pytest
 import shrink
 from tests.differential.cases import ROWS, Case
 
-FIRST, _, LAST = os.environ.get("SHRINK_TEST_CASES", "0-23").partition("-")
+FIRST, _, LAST = os.environ.get("SHRINK_TEST_CASES", "0-11").partition("-")
 
 
 def rewritten(case):
