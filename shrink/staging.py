@@ -31,7 +31,7 @@ def stage_in(directory: Path) -> Iterator[Path]:
             stage.mkdir(0o700)
             try:
                 lock.acquire()
-            except (Timeout, FileNotFoundError):
+            except (Timeout, FileNotFoundError, FileExistsError):
                 continue  # another run found it unlocked, and is clearing it
             yield stage
             return

@@ -176,6 +176,22 @@ def test_runs_that_finish_together_never_mix_their_files(tmp_path, kind, force):
     assert not list(tmp_path.rglob(".shrink-*"))
 
 
+def test_a_new_stage_that_another_run_clears_is_made_again(tmp_path, monkeypatch):
+    mkdir = os.mkdir
+
+    def cleared_just_after(path, mode):
+        try:
+            mkdir(path, mode)
+        except FileExistsError:  # filelock makes sure of its folder
+            monkeypatch.undo()
+            staging.clear_dead(tmp_path)
+            raise
+
+    monkeypatch.setattr(os, "mkdir", cleared_just_after)
+    with staging.stage_in(tmp_path) as stage:
+        assert os.mkdir is mkdir and list(tmp_path.iterdir()) == [stage]
+
+
 @KINDS
 def test_a_kill_at_any_step_leaves_the_old_results_or_the_new_and_no_stage(tmp_path, kind):
     seen = []

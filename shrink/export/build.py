@@ -16,7 +16,7 @@ from shrink.export import session
 from shrink.export.graph import files, loops
 from shrink.export.reference import Reference, reference_for
 from shrink.export.source import Source
-from shrink.export.tracing.strips import Stretch, with_ports
+from shrink.export.tracing.strips import StripSpan, with_ports
 from shrink.export.tracing.trace import trace
 from shrink.internals import deferred
 from shrink.outputs import staged_file
@@ -76,7 +76,7 @@ class Converted:
         return self.run(path if self.reference.signature is self.source.signature else model)
 
 
-def build(source: Source, parent: Path, stretches: Sequence[Stretch] = ()) -> Converted:
+def build(source: Source, parent: Path, stretches: Sequence[StripSpan] = ()) -> Converted:
     """Convert the model, with `stretches` ready to run in strips."""
     if not all(map(deferred.has_value, source.signature.model.variables)):
         deferred.materialize(source.signature.model.variables)

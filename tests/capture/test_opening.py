@@ -63,6 +63,11 @@ def in_blocks(model, kind, x=X, **schedule):
     return with_plan(model, Plan(Schedule(blocks, calls=calls, **schedule)))
 
 
+def test_a_tensordot_is_opened_for_any_number_of_rows():
+    graph, _ = opened(subclassed(lambda b, x, _: tf.tensordot(x, b.gain, 1)))
+    assert graph.tensors[graph.outputs[0]].shape == (None, STEPS, WIDTH)
+
+
 @pytest.mark.parametrize("name", [*OPENED, *RANDOM])
 def test_an_opened_block_takes_the_same_step(name):
     model = subclassed({**OPENED, **RANDOM}[name])

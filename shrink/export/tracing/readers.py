@@ -36,7 +36,7 @@ class Reader:
 
 
 @dataclass(frozen=True)
-class Cut:
+class Remainder:
     """The model after the readers that ONNX lacks. Their results are among its inputs."""
 
     signature: Signature
@@ -90,7 +90,7 @@ class Readers:
         reached = {t.ref() for t in _upstream(tensors, {t.ref() for t in _parts(ends)})}
         return frozenset(i for i, tensor in enumerate(self._inputs) if tensor.ref() in reached)
 
-    def cut(self) -> Cut | None:
+    def cut(self) -> Remainder | None:
         """The model after the readers that ONNX lacks, or None where ONNX can take every string."""
         whole = self._signature
         reasons = {call.layer: call.obstacle for call in self.calls if call.obstacle}
@@ -135,7 +135,7 @@ class Readers:
             _note(port, call, reasons[call.layer], whole)
             for port, (call, _) in zip(fed, made, strict=True)
         )
-        return Cut(replace(whole, inputs=ports, call=call_from_there), prepare, notes)
+        return Remainder(replace(whole, inputs=ports, call=call_from_there), prepare, notes)
 
 
 def _note(port: Port, call: Reader, reason: str, whole: Signature) -> str:

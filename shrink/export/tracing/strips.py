@@ -19,7 +19,7 @@ from shrink.runtime.tiling import windows
 
 
 @dataclass(frozen=True)
-class Stretch:
+class StripSpan:
     """The nodes from `first` until before `end` run in strips along axis 1."""
 
     first: int
@@ -30,14 +30,14 @@ class Stretch:
 
 @dataclass(frozen=True)
 class _TracedStretch:
-    stretch: Stretch
+    stretch: StripSpan
     ports: LoopPorts
     locals: list[Local]
     results: list[int]  # the tensors that are read after the stretch
 
 
 def with_ports(
-    signature: Signature, stretches: Sequence[Stretch]
+    signature: Signature, stretches: Sequence[StripSpan]
 ) -> tuple[Signature, list[LoopPorts]]:
     """The signature with each stretch's extra inputs and outputs, and their names."""
     if not stretches:
@@ -70,7 +70,7 @@ def with_ports(
     return result, [plan.ports for plan in plans.values()]
 
 
-def _plan(graph: Graph, stretch: Stretch) -> _TracedStretch:
+def _plan(graph: Graph, stretch: StripSpan) -> _TracedStretch:
     nodes = graph.nodes[stretch.first : stretch.end]
     results = graph.boundary(stretch.first, stretch.end)[1]
     stem = f"strips{stretch.first}/"

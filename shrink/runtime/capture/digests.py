@@ -43,7 +43,7 @@ class Digests:
         settings = {k: v for k, v in tf_ops.attributes_of(op).items() if not k.startswith("seed")}
         for index, tensor in enumerate(op.outputs):
             digest = hash((op.type, repr(settings), operands, index))
-            self._digests[tensor.ref()] = operands[0] if op.type == "Identity" else digest
+            self._digests[tensor.ref()] = operands[0] if _changes_nothing(op) else digest
             if is_constant:
                 self._constants.add(tensor.ref())
                 is_small = (tensor.shape.num_elements() or 0) <= _MOST_FOLDED
@@ -63,6 +63,17 @@ class Digests:
             )
 
         return tuple((path, one(item)) for path, item in keras.tree.flatten_with_path(structure))
+
+
+def _changes_nothing(op: tf.Operation) -> bool:
+    """`tf.tensordot`, behind Keras's `matmul`, leaves such steps out only where it knows sizes."""
+    if op.type == "Transpose":
+        order = tf_api.folded(op.inputs[1])
+        return order is not None and list(order) == list(range(len(order)))
+    if op.type == "Reshape":
+        shape = op.inputs[0].shape
+        return bool(shape.is_fully_defined() and shape == op.outputs[0].shape)
+    return bool(op.type == "Identity")
 
 
 def digest_of(value: Any) -> Hashable:
