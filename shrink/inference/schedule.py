@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shrink.export.tracing.strips import Stretch
+from shrink.export.tracing.strips import StripSpan
 from shrink.inference.footprint import FLOPS_PER_BYTE, Footprint
 from shrink.runtime.analysis.locality import Local, is_spatial, links_along, locality
 from shrink.runtime.tiling import windows
@@ -24,7 +24,7 @@ _STRIP_RATIO = 1.3  # between one height of strip that is tried and the next
 @dataclass(frozen=True)
 class InferenceSchedule:
     rows: int  # of a micro-batch
-    stretches: tuple[Stretch, ...]
+    stretches: tuple[StripSpan, ...]
     peak_bytes: int  # with the batch and its results, without the weights
     cost: float  # in floating-point operations
 
@@ -33,7 +33,7 @@ class InferenceSchedule:
 class _Option:
     peak: float  # for the whole batch
     cost: float
-    stretches: tuple[Stretch, ...] = ()
+    stretches: tuple[StripSpan, ...] = ()
 
 
 class Scheduler:
@@ -169,7 +169,7 @@ class Scheduler:
             yield _Option(
                 held + max(results + strip, 2 * results),
                 division.count * work + FLOPS_PER_BYTE * 4 * results,
-                (Stretch(first, end, most, division.count),),
+                (StripSpan(first, end, most, division.count),),
             )
 
 
