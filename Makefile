@@ -1,6 +1,8 @@
 # Every target sets up what it needs in a virtual environment of its own.
 PYTHON ?= python3
 BIN := .venv/bin
+# The tests start many processes, and each would compile all of shrink again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # $(call install,FOLDER,EXTRAS)
 define install

@@ -17,6 +17,7 @@ import click
 
 from shrink import card, outputs
 from shrink.errors import InputError, ShrinkError, first_line
+from shrink.garbage import starting_up
 from shrink.options import Options
 from shrink.progress import progress
 from shrink.sizes import parse_size
@@ -170,7 +171,8 @@ def _show(answer: str | dict[str, Any]) -> None:
 @contextlib.contextmanager
 def _working() -> Iterator[tuple[Any, Callable[[str], None]]]:
     with _output_silenced() as terminal, progress(True, terminal) as say:
-        from shrink import commands
+        with starting_up():
+            from shrink import commands
 
         commands.leave_the_gpu_to_workers()
         yield commands, say

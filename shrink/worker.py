@@ -25,6 +25,7 @@ import cloudpickle
 import psutil
 
 from shrink.errors import ShrinkError, first_line
+from shrink.garbage import starting_up
 
 # Hides the GPU from a worker, and lifts any cap that the parent has on the CPU's allocator.
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1", "TF_CPU_ALLOCATOR_USE_BFC": "false"}
@@ -111,7 +112,8 @@ def _serve(folder: Path) -> None:
         with (folder / "call").open("rb") as file:
             sys.path[:], function = pickle.load(file)
             module, name = function.split(":")
-            target = getattr(importlib.import_module(module), name)
+            with starting_up():
+                target = getattr(importlib.import_module(module), name)
             args, kwargs = pickle.load(file)
         outcome = ("returned", target(*args, **kwargs))
     except ShrinkError as error:

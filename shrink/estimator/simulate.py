@@ -1,9 +1,7 @@
 """The peak memory and the time of a traced function, without running it."""
 
-import contextlib
-import gc
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
@@ -15,6 +13,7 @@ from shrink.estimator.program.reader import read_function
 from shrink.estimator.tf.executor import execute
 from shrink.estimator.trace import Buffer, MemoryTrace
 from shrink.estimator.xla.compiler import compile_program
+from shrink.garbage import without_collection
 
 PARTS = ("weights", "optimizer", "gradients", "activations", "scratch", "batch")
 _TIMELINE_POINTS = 300
@@ -57,18 +56,6 @@ class LayerMemory:
     backward_transient_bytes: int  # beyond those and the gradients
     forward_seconds: float
     backward_seconds: float
-
-
-@contextlib.contextmanager
-def without_collection() -> Iterator[None]:
-    """Pause the garbage collector, whose full collections are slow in a process with TensorFlow."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 @without_collection()

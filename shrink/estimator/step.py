@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from shrink import card
 from shrink.estimator.profiles import Profile, profile_for
-from shrink.estimator.simulate import Simulation, simulate, without_collection
+from shrink.estimator.simulate import Simulation, simulate
+from shrink.garbage import without_collection
 from shrink.internals import deferred, keras_api, tf_api, tf_graphs
 from shrink.ir.assemble import assemble, tracing_step
 from shrink.ir.shapes import batch_specs

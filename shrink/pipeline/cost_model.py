@@ -9,8 +9,9 @@ import tensorflow as tf
 from shrink.errors import InputError, first_line
 from shrink.estimator.layers import LayerProfiler
 from shrink.estimator.profiles import guarded_peak
-from shrink.estimator.simulate import Simulation, without_collection
+from shrink.estimator.simulate import Simulation
 from shrink.estimator.step import estimate_step, profile_of, resident_bytes
+from shrink.garbage import without_collection
 from shrink.internals import keras_api
 from shrink.ir.workload import Workload
 from shrink.options import Options, Say
