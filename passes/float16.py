@@ -54,7 +54,7 @@ _SAFE_OPERATIONS = frozenset({
 class Float16(ModelPass):
     name = "float16"
     tier = "approximate"
-    after = ("int8", "half-weights")
+    after = ("half-weights", "int8", "int4")
 
     def propose(self, workload: Workload) -> Alternatives | Declined:
         if reason := edit.obstacle(workload):
@@ -67,7 +67,7 @@ class Float16(ModelPass):
             return Declined("no layer can go from float32 to 16 bits: outputs and softmax must not")
         dtypes = ["float16", "bfloat16"] if _has_bfloat16(workload) else ["float16"]
         rewrites = [self._rewrite(names, dtype, faithful.note_on(halving.kept)) for dtype in dtypes]
-        return Alternatives(rewrites, descending=False, fallbacks=True)
+        return Alternatives(rewrites, descending=False, fallbacks=True, speeds_up=True)
 
     def apply(self, workload: Workload, rewrite: Rewrite, *, values: bool) -> Workload:
         dtype = rewrite.settings["dtype"]
