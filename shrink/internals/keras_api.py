@@ -10,7 +10,8 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import global_state
+from keras.src.backend.common import AutocastScope as AutocastScope
+from keras.src.backend.common import get_autocast_scope, global_state
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.layers import layer as keras_layer
 from keras.src.layers.rnn.conv_lstm import ConvLSTMCell as ConvLSTMCell
@@ -136,6 +137,15 @@ def built_shape(model: keras.Model) -> Any:
     return next(iter((model._build_shapes_dict or {}).values()), None)
 
 
+def autocast_dtype() -> str | None:
+    """The dtype that weights are read in: "" for their own, and None outside any mixed layer.
+
+    The two differ for a mixed Embedding, which reads its table in 16 bits only in the second.
+    """
+    scope = get_autocast_scope()
+    return None if scope is None else scope.dtype or ""
+
+
 def attend(layer: keras.Layer, query: Any, key: Any, value: Any, mask: Any, training: Any) -> Any:
     """MultiHeadAttention between its input projections and its output projection."""
     return layer._compute_attention(query, key, value, mask, training)[0]
@@ -145,8 +155,7 @@ def run_recurrence(
     layer: keras.Layer, sequences: Any, states: Sequence[Any], mask: Any, training: Any
 ) -> tuple[Any, Any, list[Any]]:
     """A recurrent layer's last output, all outputs and final states, whatever it returns."""
-    scope = getattr(keras_layer, "AutocastScope", None) or keras_layer.backend.AutocastScope
-    with scope(layer.compute_dtype):
+    with AutocastScope(layer.compute_dtype):
         layer._maybe_config_dropout_masks(layer.cell, sequences[:, 0], list(states))
         last, every, after = layer.inner_loop(sequences, list(states), mask, training=training)
         layer._maybe_reset_dropout_masks(layer.cell)

@@ -11,7 +11,7 @@ from shrink.errors import ShrinkError
 from shrink.internals import keras_api
 from shrink.runtime.memory import donation
 from shrink.runtime.records import records_of
-from shrink.runtime.scheduling.prompts import chunking_prompts
+from shrink.runtime.scheduling.prompts import chunking_prompts, in_planned_rows
 
 Method = Callable[..., Any]
 
@@ -27,6 +27,8 @@ def wrapped_methods(cls: Any, *, has_call: bool) -> dict[str, Method]:
     methods |= {name: _as_original(cls, name) for name in _HUB_WRITERS if hasattr(cls, name)}
     if hasattr(cls, "generate_step"):
         methods["generate_step"] = _generating(cls.generate_step)
+    if hasattr(cls, "make_generate_function"):
+        methods["make_generate_function"] = _in_turn(cls.make_generate_function)
     return methods | ({"call": _following_plan(cls.call)} if has_call else {})
 
 
@@ -55,8 +57,16 @@ def _generating(step: Any) -> Method:
 
     @functools.wraps(step, updated=())
     def planned(self: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
-        with _unconverted(chunking_prompts)(self._shrink.plan):
+        with _unconverted(chunking_prompts)(self, self._shrink.plan):
             return step.__get__(self, type(self))(*args, **kwargs)
+
+    return planned
+
+
+def _in_turn(make: Any) -> Method:
+    @functools.wraps(make, updated=())
+    def planned(self: keras.Model, /, *args: Any, **kwargs: Any) -> Any:
+        return in_planned_rows(make(self, *args, **kwargs), self._shrink.plan)
 
     return planned
 

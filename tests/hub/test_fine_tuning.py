@@ -1,5 +1,6 @@
 """Fine-tuning language models: the code of docs/fine-tuning.md, and other architectures."""
 
+import dataclasses
 import functools
 import json
 import re
@@ -12,6 +13,8 @@ from keras_hub import models
 
 import shrink
 from shrink.internals import deferred
+from shrink.runtime.model import plan_of, with_plan
+from shrink.runtime.plan import Schedule
 from tests.helpers import assert_same_step, peak_of, training_peak
 from tests.hub import tasks
 
@@ -86,6 +89,30 @@ def test_a_decoder_takes_the_same_step_in_a_fifth_of_the_memory(chunked):
     model, small, batch, budget = chunked
     assert training_peak(small, batch) < 1.1 * budget
     assert_same_step(model, small, batch, loss="auto", jit_compile=False)
+
+
+def test_generate_takes_the_planned_rows_in_turn_and_warns_of_a_cache_without_room():
+    keras.utils.set_random_seed(0)
+    model = models.OPTCausalLM(models.OPTBackbone(50, 1, 2, 64, 64, dropout=0.0))
+    model.compile("sgd", sampler="greedy", jit_compile=False)
+    batch = keras.tree.map_structure(lambda row: np.repeat(row, 16, 0), tokens(32, 50))
+    prompts = {**batch[0], "token_ids": np.random.default_rng(0).integers(1, 50, (16, 32), "int32")}
+    workload = {"batch_size": 16, "device": "gpu", "reserve": 0, "jit_compile": False}
+    budget = shrink.estimate(model, data=batch, **workload).peak_bytes * 2 // 3
+    options = {"passes": "microbatch", "validate": False, **workload}
+    small = with_schedule(shrink.rewrite(model, budget, data=batch, **options), micro_rows=4)
+
+    runs = [functools.partial(m.generate, prompts, stop_token_ids=None) for m in (model, small)]
+    np.testing.assert_array_equal(*(run()["token_ids"] for run in runs))
+    whole, in_turn = (peak_of(run, 1) for run in runs)
+    assert in_turn < 0.5 * whole
+    long = keras.tree.map_structure(lambda row: np.repeat(row, 4, 0), tokens(512, 50)[0])
+    with pytest.warns(shrink.ShrinkWarning, match="cache of keys"):
+        small.generate(long, stop_token_ids=None)
+
+
+def with_schedule(model, **schedule):
+    return with_plan(model, dataclasses.replace(plan_of(model), schedule=Schedule(**schedule)))
 
 
 def test_seven_billion_weights_are_estimated_from_a_configuration_alone(tmp_path):

@@ -490,3 +490,12 @@ def test_a_layers_call_and_a_trace_for_xla_can_be_told():
 
     layers.Activation(look)(X)
     assert seen[:3] == [False, True, True] and not keras_calls.is_in_a_call()
+
+
+def test_the_dtype_in_which_weights_are_read_can_be_told_and_set():
+    weight = keras.Variable([1.0])
+    assert keras_api.autocast_dtype() is None
+    with keras_api.AutocastScope("float16"):
+        assert keras_api.autocast_dtype() == weight.value.dtype.name == "float16"
+        with keras_api.AutocastScope(None):
+            assert keras_api.autocast_dtype() == "" and weight.value.dtype == tf.float32

@@ -130,3 +130,50 @@ def test_its_weight_files_go_both_ways(adapted, tmp_path):
     plain.save_weights(path)
     other.load_weights(path)
     np.testing.assert_allclose(other(batch[0]), expected, atol=1e-5)
+
+
+class TiedInACall(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.table, self.mix = layers.ReversibleEmbedding(4000, 16), layers.Dense(16)
+
+    def call(self, ids):
+        return self.table(self.mix(self.table(ids)), reverse=True)
+
+
+def tied_in_a_graph():
+    ids = keras.Input((32,), dtype="int32")
+    return keras.Model(ids, TiedInACall().call(ids))
+
+
+@pytest.fixture
+def mixed_precision():
+    keras.mixed_precision.set_global_policy("mixed_bfloat16")
+    yield
+    keras.mixed_precision.set_global_policy("float32")
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "rows", "share"),
+    [
+        (TiedInACall, "chunk", 4, 0.5),
+        (tied_in_a_graph, "microbatch", 4, 0.6),
+        (tied_in_a_graph, "half-weights", 1, 0.97),
+    ],
+)
+def test_a_tied_head_in_a_mixed_model_keeps_float32(mixed_precision, make, name, rows, share):
+    model, (ids, _, _) = make(), text(rows, 32, 4000)
+    wrong = (np.argmax(model(ids), -1) + 1).astype("int32") % 4000  # 16 bits would round it right
+    next(each for each in model.layers if hasattr(each, "embeddings")).trainable = False
+    model.compile("sgd", **objective())
+    small = shrunk(model, (ids, wrong), share, name)
+    assert small(ids).dtype == model(ids).dtype == tf.float32
+    assert small.evaluate(ids, wrong, rows, verbose=0)[1] < 0.05
+
+
+def test_labels_that_the_loss_ignores_are_taken():
+    model, (ids, labels, _) = language_model(32, 4000, 8), text(2, 32, 4000)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-100)
+    model.compile("sgd", loss)
+    batch = ids, np.where(ids > 0, labels, -100)
+    assert_same_step(model, shrunk(model, batch, 0.7), batch, loss=loss)

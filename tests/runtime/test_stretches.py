@@ -180,3 +180,14 @@ def test_a_layers_state_changes_once():
     found = chunked(lambda x: keras.activations.gelu(norm(x, training=True)))(x)
     np.testing.assert_allclose(norm.moving_mean, np.mean(x, (0, 1, 2)) / 2, rtol=1e-5)
     assert_close([found], [keras.activations.gelu(norm(x, training=True))])
+
+
+def test_results_of_two_free_lengths_share_no_loop():
+    def attend(given):
+        x, memory = given
+        return [tf.nn.softmax(tf.matmul(x, memory, transpose_b=True)) @ memory, 2 * memory]
+
+    free = tf.TensorSpec((ROWS, None, WIDTH))
+    traced = tf.function(lambda *given: run_in_chunks(attend, given, 1, CHUNK), autograph=False)
+    with pytest.raises(UntraceableError, match="different lengths"):
+        traced.get_concrete_function(free, free)

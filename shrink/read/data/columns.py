@@ -91,6 +91,14 @@ def loss_kind(loss: Any) -> LossKind:
     return "one-hot" if name.startswith(("categorical", "kld")) else "elementwise"
 
 
+def _ignored_class(loss: Any) -> int | None:
+    """Keras's own losses show it only in their config."""
+    is_stock = isinstance(loss, keras.losses.Loss) and loss_kind(loss) != "custom"
+    return (
+        loss.get_config().get("ignore_class") if is_stock else getattr(loss, "ignore_class", None)
+    )
+
+
 def target_column(
     array: Any, name: str, tensor: keras.KerasTensor, loss: Any, notes: list[str]
 ) -> Column:
@@ -108,7 +116,7 @@ def target_column(
     if same is not None and not (kind == "integer" and classes > 1):
         return dataclasses.replace(column, shape=same)
     if labels is not None and column.is_whole():
-        column.check_range(classes, "classes", getattr(loss, "ignore_class", None))
+        column.check_range(classes, "classes", _ignored_class(loss))
         if kind in ("integer", "unknown"):
             return dataclasses.replace(column, shape=labels, dtype="int32")
         notes.append(f"Integer labels for {column.name} are read as one-hot, as its loss needs.")

@@ -73,6 +73,7 @@ class Node:
     # For a call that was traced: what the calls around it handed down, such as `training`.
     context: Mapping[str, Any] | None = None
     bypasses_plan: bool = False
+    autocast: str | None = None  # the `keras_api.autocast_dtype` of the calls around it
 
     @property
     def variables(self) -> list[keras.Variable]:
@@ -124,6 +125,8 @@ class Node:
         with contextlib.ExitStack() as stack:
             if self.context is not None:
                 stack.enter_context(keras_api.inside_a_call(**self.context))
+            if self.autocast is not None:
+                stack.enter_context(keras_api.AutocastScope(self.autocast or None))
             if self.bypasses_plan:
                 stack.callback(_bypassed.reset, _bypassed.set(self.operation))
             yield
@@ -148,7 +151,7 @@ class Graph:
 
     def _read(self, model: keras.Model) -> None:
         self.inputs = tuple(self._number(tensor) for tensor in model.inputs)
-        self.outputs = self._open(model, self.inputs, "", None)
+        self.outputs = self._open(model, self.inputs, "", None, None)
 
     def is_current(self) -> bool:
         """False once a Sequential in it has gained or lost a layer."""
@@ -177,8 +180,15 @@ class Graph:
         return len(self.tensors) - 1
 
     def _open(
-        self, model: keras.Model, inputs: tuple[int, ...], prefix: str, training: bool | None
+        self,
+        model: keras.Model,
+        inputs: tuple[int, ...],
+        prefix: str,
+        training: bool | None,
+        autocast: str | None,
     ) -> tuple[int, ...]:
+        if autocast is not None or model.compute_dtype != model.variable_dtype:
+            autocast = model.compute_dtype
         self._opened.append((model, keras_api.functional(model)))
         listed = set(map(id, model.layers))
         if isinstance(model, keras.Sequential):
@@ -203,13 +213,12 @@ class Graph:
             if can_open and given != used and not self._planned:  # it is passed a mask
                 can_open = masks.is_redundant(model, operation, args, kwargs["mask"])
             if can_open:
-                made = self._open(operation, given, name + "/", fixed)
+                made = self._open(operation, given, name + "/", fixed, autocast)
             else:
                 made = tuple(self._number(tensor) for tensor in results)
                 implied = prefix in self.sequentials and id(operation) not in listed
-                self.nodes.append(
-                    Node(name, operation, arguments, used, made, fixed, is_implied=implied)
-                )
+                place: Any = {"is_implied": implied, "autocast": autocast}
+                self.nodes.append(Node(name, operation, arguments, used, made, fixed, **place))
             value_ids.update(zip(map(id, results), made, strict=True))
         return tuple(value_ids[id(tensor)] for tensor in model.outputs)
 

@@ -53,6 +53,8 @@ class Fusion:
         for op in reversed(trace.ops):
             self._visit(op, wanted)
         self.results = list({p.name: p for p in parts if p.name in self.cuts}.values())
+        if parts[0].shape[axis] is None and not self._share_positions():
+            raise UntraceableError("its results may have different lengths")
         self.body = self.body_for(self.results)
         self.ruler = self._ruler()
 
@@ -78,6 +80,12 @@ class Fusion:
             if any(run % size == 0 for run in runs for size in (SAMPLE_ROWS, SAMPLE_LENGTH)):
                 return None
         return needs
+
+    def _share_positions(self) -> bool:
+        """Whether all results are cut from common tensors. Free sizes look alike in the sample."""
+        bodies = (self.body_for([result]) for result in self.results)
+        sources = [{(t.name, cut) for t, cut in body.entering if cut} for body in bodies]
+        return all(each & sources[0] for each in sources[1:])
 
     def _weights_alone(self) -> dict[str, bool]:
         """The tensors that follow from weights and constants, and whether such a weight trains."""

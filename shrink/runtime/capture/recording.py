@@ -215,7 +215,8 @@ class Recording:
         self.slots.follow_masks(read := value_ids_in(arguments))
         label = sum(not event.is_return for event in self.events)
         made = self.slots.given(tensors, label)
-        node = Node(name, operation, arguments, read, made, mode, context=context)
+        dtype = keras_api.autocast_dtype()
+        node = Node(name, operation, arguments, read, made, mode, context=context, autocast=dtype)
         self.slots.program.append(node)
         self.slots.unpack(tensors, label)
         return results

@@ -185,7 +185,8 @@ class PackedReversibleEmbedding(PackedEmbedding):
             if self.mask_zero:
                 keras_api.set_mask(outputs, super().compute_mask(inputs))
             return outputs
-        dtype = self.reverse_dtype or keras.backend.result_type(inputs.dtype, self.compute_dtype)
+        table_dtype = keras_api.autocast_dtype() or self.variable_dtype  # as Keras would read it
+        dtype = self.reverse_dtype or keras.backend.result_type(inputs.dtype, table_dtype)
         kernel = self.kernels["embeddings" if self.tie_weights else "reverse_embeddings"]
         logits, cap = kernel(tf.cast(inputs, dtype)), self.logit_soft_cap
         return logits if cap is None else tf.tanh(logits / cap) * cap
