@@ -33,7 +33,7 @@ def main() -> None:
         batch_size=1,
         input_shape=[(args.tokens,)] * len(task.inputs),
         device="gpu",
-        passes=["int4", "chunk", "recompute"],
+        passes=["int4", "float16", "chunk", "recompute"],
     )
     manager = PassManager(read_job(task, options, values=False).workload, options)
     costs = CostModel(manager, options, print)
@@ -43,7 +43,7 @@ def main() -> None:
         raise nothing_fits(manager, costs, args.budget, options)
     after = costs.estimate(choice.stack, choice.schedule)
     found = {"before_bytes": costs.before.peak_bytes, "after_bytes": after.peak_bytes}
-    print(json.dumps({**found, **after.parts, "reserve": reserve, "slowdown": choice.slowdown}))
+    print(json.dumps({**found, **after.parts, "reserve": reserve, "passes": choice.passes}))
 
 
 if __name__ == "__main__":

@@ -174,6 +174,6 @@ def test_a_tied_head_in_a_mixed_model_keeps_float32(mixed_precision, make, name,
 def test_labels_that_the_loss_ignores_are_taken():
     model, (ids, labels, _) = language_model(32, 4000, 8), text(2, 32, 4000)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=-100)
-    model.compile("sgd", loss)
+    model.compile("sgd", **(scoring := objective() | {"loss": loss}))
     batch = ids, np.where(ids > 0, labels, -100)
-    assert_same_step(model, shrunk(model, batch, 0.7), batch, loss=loss)
+    assert_same_step(model, shrunk(model, batch, 0.7), batch, **scoring)
