@@ -67,7 +67,7 @@ class Float16(ModelPass):
             return Declined("no layer can go from float32 to 16 bits: outputs and softmax must not")
         dtypes = ["float16", "bfloat16"] if _has_bfloat16(workload) else ["float16"]
         rewrites = [self._rewrite(names, dtype, faithful.note_on(halving.kept)) for dtype in dtypes]
-        return Alternatives(rewrites, descending=False, fallbacks=True, speeds_up=True)
+        return Alternatives(rewrites, descending=False, fallbacks=True)
 
     def apply(self, workload: Workload, rewrite: Rewrite, *, values: bool) -> Workload:
         dtype = rewrite.settings["dtype"]

@@ -36,8 +36,6 @@ class Alternatives:
     fallbacks: bool = False
     # Among approximations, a plan with this pass counts as taking so many times its time.
     handicap: float = 1.0
-    # It makes a step faster, so it is also tried beside a pass with a handicap.
-    speeds_up: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "rewrites", tuple(self.rewrites))  # it may be a generator

@@ -106,46 +106,28 @@ class TierPolicy(Generic[P]):
     def _is_quick(self, plan: P | None) -> bool:
         return plan is not None and plan.slowdown <= self._max_slowdown
 
-    def _approximate(self, worthwhile: float = 0.9) -> P | None:
-        """The fewest approximations that fit in good time, and of those the fastest.
-
-        Beside a pass that costs much quality, another loses little more. So those that speed a
-        step up then join it, if they bring its time under the `worthwhile` share.
-        """
+    def _approximate(self) -> P | None:
+        """The fewest approximations that fit in good time, and of those the fastest."""
         names: list[str | None] = [*self._proposing("approximate")]
         if self._space.has_approximate_schedules():
             names.append(None)
-        found: list[tuple[float, P, tuple[str | None, ...]]] = []
+        found: list[tuple[float, P]] = []
         for size in range(1, len(names) + 1):
             for subset in sorted(itertools.combinations(names, size), key=self._handicap):
                 handicap = self._handicap(subset)
-                if handicap > 1 and any(cost <= handicap for cost, *_ in found):
+                if handicap > 1 and any(cost <= handicap for cost, _ in found):
                     break  # it would have to be faster than the plain step
-                if plan := self._fit_with(subset):
-                    found.append((handicap * plan.slowdown, plan, subset))
+                stack = self._harshest((), [name for name in subset if name])
+                if plan := self._fit(stack, None in subset):
+                    found.append((handicap * plan.slowdown, plan))
             if quick := [each for each in found if self._is_quick(each[1])]:
                 found = quick
                 break
-        if not found:
-            return None
-        _, best, subset = min(found, key=lambda each: each[0])
-        more = tuple(name for name in names if name in subset or self._speeds_up(name))
-        if self._handicap(subset) > 1 and more != subset and worthwhile * best.slowdown > 1:
-            plan = self._fit_with(more)
-            if plan and plan.slowdown < worthwhile * best.slowdown:
-                return plan
-        return best
-
-    def _fit_with(self, names: Sequence[str | None]) -> P | None:
-        """With these approximate passes. None stands for the approximate schedules."""
-        return self._fit(self._harshest((), [name for name in names if name]), None in names)
+        return min(found, key=lambda each: each[0])[1] if found else None
 
     def _handicap(self, names: Iterable[str | None]) -> float:
         proposals = (self._space.alternatives((), name) for name in names if name)
         return math.prod(each.handicap for each in proposals if each)
-
-    def _speeds_up(self, name: str | None) -> bool:
-        return bool(name and (found := self._space.alternatives((), name)) and found.speeds_up)
 
     def _structural(self) -> P | None:
         """One structural pass before several, and without approximations before with them."""

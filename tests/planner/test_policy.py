@@ -80,24 +80,6 @@ def test_of_alternatives_that_save_alike_the_first_is_taken_until_it_is_refused(
     assert planner.choose().stack[-1].summary == "fallback"
 
 
-@pytest.mark.parametrize(
-    ("handicap", "limit", "names"),
-    [(1.1, 100, ["coarse", "fast"]), (1, 100, ["coarse"]), (1.1, 80, ["coarse"])],
-)
-def test_a_clearly_faster_pass_joins_only_one_that_costs_much_quality(handicap, limit, names):
-    class Two(Numbers):
-        def names(self, tier):
-            return ["coarse", "fast"] if tier == "approximate" else []
-
-        def alternatives(self, stack, name):
-            share = 0.18 if name == "coarse" else 0.5
-            facts = {"handicap": handicap} if name == "coarse" else {"speeds_up": True}
-            return Alternatives([Rewrite(name, "approximate", (), "", {"share": share})], **facts)
-
-    choice = TierPolicy(Two(), limit, "approximate", 3).choose()
-    assert [rewrite.name for rewrite in choice.stack] == names
-
-
 @pytest.mark.parametrize("bias", [0.6, 1, 1.7])
 def test_the_search_corrects_wrong_predictions_with_few_estimates(bias):
     candidates = [Candidate(Schedule(), 1000, 1)]
