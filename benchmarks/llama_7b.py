@@ -33,7 +33,7 @@ def main() -> None:
         batch_size=1,
         input_shape=[(args.tokens,)] * len(task.inputs),
         device="gpu",
-        passes=["int4", "float16", "chunk", "recompute"],
+        passes=["int4", "optimizer-state", "chunk", "recompute"],
     )
     manager = PassManager(read_job(task, options, values=False).workload, options)
     costs = CostModel(manager, options, print)
