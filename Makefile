@@ -14,14 +14,17 @@ endef
 group = $$($(PYTHON) -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))\
 ['project']['optional-dependencies']['$(1)'])")
 
-.PHONY: demo test test-hub test-quick golden lint bench bench-gpu bench-quality
+.PHONY: demo test test-slow test-hub test-quick golden lint bench bench-gpu bench-quality
 
 demo: .venv/.core
 	$(BIN)/python benchmarks/demo.py
 
 test: .venv/.dev .venv-hub/.ready
-	$(BIN)/python -m pytest -n 2 --dist loadfile --ignore tests/hub
+	$(BIN)/python -m pytest -n 2 --dist loadfile --ignore tests/hub -m "not slow"
 	$(HUB_TESTS)
+
+test-slow: .venv/.dev
+	$(BIN)/python -m pytest -n 2 --ignore tests/hub --dist loadfile -m slow
 
 # With the variable set, a missing keras-hub fails the tests instead of skipping them.
 HUB_TESTS := SHRINK_TEST_HUB=1 .venv-hub/bin/python -m pytest -n 2 --dist loadfile tests/hub

@@ -93,11 +93,11 @@ def passes_of(model):
     return [applied["name"] for applied in shrink.report(model).to_dict()["passes"]]
 
 
-def use_two_devices(folder):
+def on_two_devices(passes):
     halves = [tf.config.LogicalDeviceConfiguration()] * 2
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], halves)
     strategy, found = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]), {}
-    for name, (make_layers, share) in (EXACT | LOSSY).items():
+    for name, (make_layers, share) in passes.items():
         with strategy.scope():
             small = rewrite(build(make_layers), name, share)
         found[name] = {"passes": passes_of(small), "run": train(small)}
@@ -105,7 +105,15 @@ def use_two_devices(folder):
             isinstance(variable.value, tf.distribute.DistributedValues)
             for variable in (*small.weights, *small.optimizer.variables)
         )
+    return strategy, found
 
+
+def train_lossy_passes():
+    return on_two_devices(LOSSY)[1]
+
+
+def use_two_devices(folder):
+    strategy, found = on_two_devices(EXACT)
     rewrite(build(convolutions), "microbatch", 0.6, replicas=2).save(folder / "small.keras")
     with strategy.scope():
         loaded = shrink.load(folder / "small.keras")
@@ -121,6 +129,11 @@ def two_devices(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def lossy():
+    return run_in_worker("tests.test_distribute:train_lossy_passes", environment=NO_GPU)
+
+
+@pytest.fixture(scope="module")
 def one_device():
     return train(build(convolutions))
 
@@ -132,9 +145,10 @@ def test_two_replicas_take_the_step_that_plain_keras_takes_on_one(two_devices, n
 
 
 @pytest.mark.parametrize("name", LOSSY)
-def test_a_lossy_pass_trains_on_two_replicas(two_devices, name):
-    assert two_devices[name]["passes"] == [name] and two_devices[name]["mirrored"]
-    run = two_devices[name]["run"]
+@pytest.mark.slow
+def test_a_lossy_pass_trains_on_two_replicas(lossy, name):
+    assert lossy[name]["passes"] == [name] and lossy[name]["mirrored"]
+    run = lossy[name]["run"]
     assert np.isfinite(run["history"]).all() and np.abs(run["change"]).max() > 0
 
 
@@ -165,6 +179,7 @@ def work():
     return run, [node.op for node in definition.node], nested
 
 
+@pytest.mark.slow
 def test_two_workers_take_the_same_step_and_reduce_outside_the_loop(one_device):
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         cluster = {"worker": [f"127.0.0.1:{each.getsockname()[1]}" for each in (a, b)]}

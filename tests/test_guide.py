@@ -62,6 +62,7 @@ def test_the_script_ends_with_a_trained_model(folder):
     assert int(shrink.load(folder / "trained.keras").optimizer.iterations) == 4
 
 
+@pytest.mark.slow
 def test_the_notebook_runs_out_of_memory_and_then_trains(folder):
     (folder / "kernel.py").write_text(KERNEL.format(cells=blocks(NOTEBOOK, "python")))
     run_shell(["python kernel.py"], folder)

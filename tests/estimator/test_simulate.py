@@ -82,7 +82,7 @@ def measured_with(threads):
     ("name", "threads", "lowest", "highest"),
     [
         ("convolutions", 1, 1.0, 1.08),
-        ("convolutions", 2, 0.94, 1.08),
+        pytest.param("convolutions", 2, 0.94, 1.08, marks=pytest.mark.slow),
         ("recurrent", 1, 1.0, 1.04),
         ("recurrent", 2, 1.0, 1.04),
         # Both are off by one activation of the five at the peak. With one thread the estimator

@@ -58,6 +58,7 @@ def test_a_full_card_is_named_as_the_cause(command):
     assert status == 2 and "card is full" in message
 
 
+@pytest.mark.slow
 def test_on_a_busy_card_the_peak_stays_an_estimate(command):
     options = ("--budget", "4GB", "--batch-size", "512")
     report = command("net.py:without_xla", *options, taken_mib=3000)

@@ -151,6 +151,7 @@ def in_a_notebook(old_file, path):
     return shrink.export_onnx(model, path)
 
 
+@pytest.mark.slow
 def test_an_old_file_opens_and_exports_in_a_process_that_holds_the_card(tmp_path, path):
     dense = [tf_keras.layers.Dense(256, "tanh") for _ in range(2)]
     old = tf_keras.Sequential([tf_keras.Input((4096, 1)), *dense])

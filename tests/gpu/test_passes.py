@@ -10,7 +10,9 @@ from tests.gpu.steps import CASES
 pytestmark = pytest.mark.parametrize("name", CASES)
 
 
-@pytest.fixture(scope="module", params=[False, True], ids=["graph", "xla"])
+@pytest.fixture(
+    scope="module", params=[pytest.param(False, marks=pytest.mark.slow), True], ids=["graph", "xla"]
+)
 def steps(request):
     target = "tests.gpu.steps:measure_all"
     return run_in_worker(target, request.param, environment=dry_gpu.environment())

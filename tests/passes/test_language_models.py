@@ -68,6 +68,7 @@ def test_a_tied_head_with_a_soft_cap_runs_with_its_loss_in_chunks(make):
     assert_same_step(model, small, batch, **objective())
 
 
+@pytest.mark.slow
 def test_a_packed_head_runs_in_chunks_under_xla_too():
     model, batch = language_model(64, 4000, 16, lora=2), text(1, 64, 4000)
     options = {"data": batch, "batch_size": 1, "device": "gpu", "jit_compile": True, "reserve": 0}

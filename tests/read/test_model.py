@@ -262,6 +262,7 @@ np.savez(sys.argv[1] + "/expected.npz", x=x, y=model(x))
 @pytest.mark.skipif(
     not importlib.util.find_spec("tensorflow_model_optimization"), reason="needs the dev extra"
 )
+@pytest.mark.slow
 def test_pruned_clustered_and_quantization_aware_layers_answer_as_they_did(tmp_path):
     subprocess.run([sys.executable, "-c", WRAPPED, tmp_path], check=True)
     opened, expected = open_model(tmp_path / "m.h5"), np.load(tmp_path / "expected.npz")

@@ -94,6 +94,7 @@ def doubled_in_recompute(monkeypatch):
     monkeypatch.setattr(executor, "recompute", lambda *given: [*map(doubled, honest(*given))])
 
 
+@pytest.mark.slow
 def test_of_two_passes_in_a_plan_the_one_at_fault_is_blamed(doubled_in_recompute):
     model = pitfalls.chain(*[layers.Dense(8, "tanh") for _ in range(20)], layers.Dense(1))
     options = {"batch_size": 2, "input_shape": (4096, 8), "device": "gpu", "reserve": 0}
