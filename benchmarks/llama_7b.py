@@ -2,7 +2,8 @@
 
     .venv-hub/bin/python benchmarks/llama_7b.py [--budget 8GB]
 
-No weight is made and no step is run, so every figure is an estimate.
+No weight is made and no step is run, so every figure is an estimate. Where the budget is too
+small, it prints the smallest plan.
 """
 
 import argparse
@@ -33,14 +34,14 @@ def main() -> None:
         batch_size=1,
         input_shape=[(args.tokens,)] * len(task.inputs),
         device="gpu",
-        passes=["int4", "optimizer-state", "chunk", "recompute"],
+        passes=["int4", "chunk", "recompute"],
     )
     manager = PassManager(read_job(task, options, values=False).workload, options)
     costs = CostModel(manager, options, print)
     reserve = reserve_for(args.budget, manager.workload, options)
     choice = TierPolicy(costs, args.budget - reserve, options.allow, options.max_slowdown).choose()
     if choice is None:
-        raise nothing_fits(manager, costs, args.budget, options)
+        raise SystemExit(str(nothing_fits(manager, costs, args.budget, options)))
     after = costs.estimate(choice.stack, choice.schedule)
     found = {"before_bytes": costs.before.peak_bytes, "after_bytes": after.peak_bytes}
     print(json.dumps({**found, **after.parts, "reserve": reserve, "passes": choice.passes}))
