@@ -217,8 +217,8 @@ class Graph:
             else:
                 made = tuple(self._number(tensor) for tensor in results)
                 implied = prefix in self.sequentials and id(operation) not in listed
-                place: Any = {"is_implied": implied, "autocast": autocast}
-                self.nodes.append(Node(name, operation, arguments, used, made, fixed, **place))
+                call = (name, operation, arguments, used, made, fixed)
+                self.nodes.append(Node(*call, is_implied=implied, autocast=autocast))
             value_ids.update(zip(map(id, results), made, strict=True))
         return tuple(value_ids[id(tensor)] for tensor in model.outputs)
 

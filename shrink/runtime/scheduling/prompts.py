@@ -31,20 +31,26 @@ def _most_rows(plan: Plan) -> int | None:
     return None
 
 
+def _rows_in(inputs: Any) -> int | None:
+    """None unless all the inputs have one known number of rows."""
+    sizes = {next(iter(getattr(leaf, "shape", ())), None) for leaf in keras.tree.flatten(inputs)}
+    return sizes.pop() if len(sizes) == 1 else None
+
+
 def in_planned_rows(generate: Callable[..., Any], plan: Plan) -> Callable[..., Any]:
     """A task's generate function, on as many prompts at a time as a training step takes."""
+    most = _most_rows(plan)
 
     def in_turn(inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        sizes = {tuple(getattr(leaf, "shape", ()))[:1] for leaf in keras.tree.flatten(inputs)}
-        total, most = sizes.pop() if len(sizes) == 1 else (), _most_rows(plan)
-        if not (most and total and total[0] and total[0] > most):
+        total = _rows_in(inputs)
+        if not (most and total and total > most):
             return generate(inputs, *args, **kwargs)
 
         def run(start: int) -> Any:
             rows = keras.tree.map_structure(lambda leaf: leaf[start : start + most], inputs)
             return generate(rows, *args, **kwargs)
 
-        parts = map(run, range(0, total[0], most))
+        parts = map(run, range(0, total, most))
         return keras.tree.map_structure(lambda *each: tf.concat(each, 0), *parts)
 
     return in_turn
