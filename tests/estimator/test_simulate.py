@@ -10,11 +10,12 @@ import pytest
 import tensorflow as tf
 from keras import layers
 
+from shrink.estimator.costs import cache_size
 from shrink.estimator.profiles import profile_for
 from shrink.estimator.simulate import simulate
 from shrink.internals.deferred import deferred_weights
 from shrink.worker import run_in_worker
-from tests.helpers import peak_of
+from tests.helpers import holes_plugged, peak_of
 
 CPU = profile_for("cpu", jit_compile=False)
 ONE_THREAD = dataclasses.replace(CPU, threads=1)
@@ -235,6 +236,19 @@ def test_a_volumes_scratch_is_that_of_this_processor():
     function = tf.function(gradient, autograph=False).get_concrete_function(x)
     estimated = simulate(function, CPU).parts["scratch"]
     assert peak_of(lambda: function(x)) == pytest.approx(estimated, rel=0.05, abs=2_000_000)
+
+
+def test_holes_in_the_allocator_do_not_change_the_cache_size_found():
+    def allocate(size):
+        return tf.raw_ops.Empty(shape=[int(size)], dtype=tf.uint8)
+
+    with holes_plugged():
+        expected = cache_size.working_set_3d.__wrapped__()
+        sizes = [cache_size._buffer_bytes(filters, []) for filters in cache_size._FILTERS]
+        held = [allocate(times * size) for size in sizes for times in (1.2, 3, 1.5, 3) * 3]
+        del held[::2]
+        found = cache_size.working_set_3d.__wrapped__()
+    assert found == pytest.approx(expected, rel=0.01)
 
 
 def test_a_lists_earlier_elements_are_there_all_through_the_last_trip():

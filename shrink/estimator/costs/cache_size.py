@@ -1,43 +1,63 @@
 """How much memory the CPU's Conv3D gradients fill, which differs from one processor to the next."""
 
 import functools
+import math
 
 import numpy as np
 import tensorflow as tf
 
 # A convolution whose unfolded input is a tiny part of its work, so that the probe takes little.
 _ROWS, _POSITIONS = 64, 16
-# The allocator may pad a buffer to nearly twice its size, so two distant sizes are tried.
 _FILTERS = (255, 639)
+_ATTEMPTS = 64
 _ITEM_BYTES = 8  # oneDNN leaves float64 to TensorFlow's own kernel
 
 
 @functools.cache
 def working_set_3d() -> int:
-    """The last-level cache's size as Eigen sees it, which may differ from what the system says."""
-    return min(map(_probe, _FILTERS))
+    """The last-level cache's size as Eigen sees it, which may differ from what the system says.
+
+    The allocator pads a buffer to fill a hole of up to twice its size. So two probes of different
+    sizes run until they agree, and each time the holes that they met before are plugged first.
+    """
+    plugs: list[int] = []
+    lowest = [math.inf] * len(_FILTERS)
+    for _ in range(_ATTEMPTS):
+        for index, filters in enumerate(_FILTERS):
+            plugs.append(_buffer_bytes(filters, plugs))
+            samples = plugs[-1] // (_POSITIONS * _ITEM_BYTES)
+            lowest[index] = min(lowest[index], samples * _work(filters))
+        if max(lowest) - min(lowest) <= 2 * _work(max(_FILTERS)):  # sizes round to two samples
+            break
+    return int(min(lowest))
 
 
-def _probe(filters: int) -> int:
+def _work(filters: int) -> int:
+    """The bytes that one sample counts for: its unfolded input, the kernel and its output."""
+    return _ITEM_BYTES * (_POSITIONS + filters + _POSITIONS * filters)
+
+
+def _buffer_bytes(filters: int, plugs: list[int]) -> int:
     with tf.Graph().as_default() as graph, tf.device("/CPU:0"):
         image, outputs = (
             tf.compat.v1.placeholder(tf.float64, (_ROWS, 1, 1, _POSITIONS, channels))
             for channels in (1, filters)
         )
-        gradient = tf.raw_ops.Conv3DBackpropFilterV2(
-            input=image,
-            filter_sizes=(1, 1, 1, 1, filters),
-            out_backprop=outputs,
-            strides=[1] * 5,
-            padding="VALID",
-        )
+        held = [tf.raw_ops.Empty(shape=[size], dtype=tf.uint8) for size in plugs]
+        with tf.control_dependencies(held):
+            gradient = tf.raw_ops.Conv3DBackpropFilterV2(
+                input=image,
+                filter_sizes=(1, 1, 1, 1, filters),
+                out_backprop=outputs,
+                strides=[1] * 5,
+                padding="VALID",
+            )
     v1 = tf.compat.v1
     record, options = v1.RunMetadata(), v1.RunOptions(trace_level=v1.RunOptions.SOFTWARE_TRACE)
     config = v1.ConfigProto(device_count={"GPU": 0}, use_per_session_threads=True)
     with v1.Session(graph=graph, config=config) as session:
         feeds = {tensor: np.zeros(tensor.shape) for tensor in (image, outputs)}
-        session.run(gradient, feeds, options, record)
+        session.run([gradient, held], feeds, options, record)
     steps = (step for device in record.step_stats.dev_stats for step in device.node_stats)
     (step,) = (step for step in steps if step.node_name == gradient.op.name)
-    samples = step.memory_stats.temp_memory_size // (_POSITIONS * _ITEM_BYTES)
-    return int(samples * _ITEM_BYTES * (_POSITIONS + filters + _POSITIONS * filters))
+    return int(step.memory_stats.temp_memory_size)
