@@ -11,6 +11,7 @@ from shrink.runtime.outgrown import ShrinkWarning
 
 if TYPE_CHECKING:
     from shrink.api import estimate, report, rewrite
+    from shrink.automatic.switch import auto
     from shrink.inference.api import export_onnx
     from shrink.ir.strip import strip
     from shrink.read.model import load
@@ -24,6 +25,7 @@ __all__ = [
     "ShrinkError",
     "ShrinkWarning",
     "ValidationError",
+    "auto",
     "estimate",
     "export_onnx",
     "load",
@@ -38,6 +40,8 @@ _ON_FIRST_USE |= {"export_onnx": "inference.api", "strip": "ir.strip", "MemoryWa
 
 
 def __getattr__(name: str) -> Any:
+    if name == "auto":  # it may come before the lines that configure TensorFlow
+        return importlib.import_module("shrink.automatic.switch").auto
     if name not in _ON_FIRST_USE:
         raise AttributeError(f"module 'shrink' has no attribute {name!r}")
     try:

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from shrink import driver
 from shrink.errors import InputError
 from shrink.sizes import format_size, parse_size
 from shrink.worker import run_in_worker
@@ -118,7 +119,10 @@ def in_sight() -> Card | None:
 
 def _from_driver(index: int, *, read_free: bool) -> Card | None:
     """With `read_free`, the card has the pool that a new TensorFlow process would get."""
-    found = run_in_worker("shrink.driver:describe", index, read_free, seconds=_DRIVER_SECONDS)
+    if read_free:
+        found = run_in_worker("shrink.driver:describe", index, True, seconds=_DRIVER_SECONDS)
+    else:  # TensorFlow has started the driver in this process
+        found = driver.describe(index, False)
     if found is None:
         return None
     name, total, capability, free = found

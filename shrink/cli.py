@@ -16,6 +16,7 @@ from typing import Any, TextIO
 import click
 
 from shrink import card, outputs
+from shrink.automatic.launch import launch
 from shrink.errors import InputError, ShrinkError, first_line
 from shrink.garbage import starting_up
 from shrink.options import Options
@@ -70,6 +71,7 @@ _WORKLOAD = _options(
 _QUALITY = _option(
     "--max-quality-loss", default="1%", callback=_fraction, show_default=True, help="Relative."
 )
+_HARSHEST = "The harshest tier permitted."
 _FORCE = _option("--force", is_flag=True, help="Replace earlier results.")
 _SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 
@@ -77,9 +79,7 @@ _SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
 @click.command(context_settings=_SETTINGS, no_args_is_help=True)
 @_option("--budget", metavar="SIZE", help="Such as 8GB.  [default: your card]")
 @_WORKLOAD
-@_option(
-    "--allow", type=click.Choice(TIERS), default="structural", help="The harshest tier permitted."
-)
+@_option("--allow", type=click.Choice(TIERS), default="structural", help=_HARSHEST)
 @_option("--passes", metavar="A,B", help="Use only these passes.")
 @_option(
     "--max-slowdown",
@@ -106,6 +106,7 @@ def rewrite(
     preset: its folder, or hf://owner/name.
 
     \b
+    shrink run train.py     runs a training script, unchanged, within the budget
     shrink estimate MODEL   says what takes the memory, and which card it needs
     shrink export MODEL     only writes the ONNX file
 
@@ -158,6 +159,29 @@ def export(
     _show(report.to_dict() if as_json else str(report))
 
 
+@click.command(
+    context_settings=_SETTINGS | {"allow_interspersed_args": False}, no_args_is_help=True
+)
+@_option("--budget", metavar="SIZE", help="Such as 8GB.  [default: your card]")
+@_option("--allow", type=click.Choice(TIERS), default="exact", show_default=True, help=_HARSHEST)
+@_option("--passes", metavar="A,B", help="Use only these passes.")
+@_option("--reserve", metavar="SIZE", help="Held back for fragmentation and CUDA.")
+@_QUALITY
+@_option("--validate/--no-validate", default=True, help="Check a plan by training briefly.")
+@_option("-m", "is_module", is_flag=True, help="SCRIPT is the name of a module, as for python -m.")
+@click.argument("script")
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def run(script: str, arguments: tuple[str, ...], is_module: bool, **given: Any) -> None:
+    """Run SCRIPT as Python would, and keep its Keras models within a memory budget.
+
+    shrink's options go before SCRIPT. All that follows it is the script's own.
+
+    Exit status: the script's own, or 3 if no plan fits and 4 if none passes validation.
+    """
+    _checked(given["budget"], {key: value for key, value in given.items() if key != "budget"})
+    launch(["-m", script] if is_module else [script], arguments, given)
+
+
 def _checked(budget: str | None, given: dict[str, Any]) -> Options:
     if budget is not None and not card.is_automatic(budget):
         parse_size(budget)
@@ -206,8 +230,9 @@ def _output_silenced() -> Iterator[TextIO]:
 def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     command, name = rewrite, "shrink"
-    if arguments and arguments[0] in ("estimate", "export"):
-        command = estimate if arguments[0] == "estimate" else export
+    others = {"estimate": estimate, "export": export, "run": run}
+    if arguments and arguments[0] in others and not _names_model_run(arguments):
+        command = others[arguments[0]]
         name, arguments = f"shrink {arguments[0]}", arguments[1:]
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
     try:
@@ -226,6 +251,17 @@ def main(arguments: list[str] | None = None) -> int:
         return _fail(f"Internal error ({cause}). The traceback is in {log.name}.", 1)
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+def _names_model_run(arguments: list[str]) -> bool:
+    """Whether "run" is a model's file or folder, with no script after it."""
+    if arguments[0] != "run" or not Path("run").exists():
+        return False
+    try:
+        rewrite.make_context("shrink", list(arguments), help_option_names=[])
+    except click.ClickException:
+        return False
+    return True
 
 
 def _fail(message: str, status: int) -> int:

@@ -54,6 +54,9 @@ class Options:
     trust_code: bool = False
     verbose: bool = True
     task: str | None = None
+    # Only `shrink.auto` sets these two. It does not validate a model that fits as it is.
+    is_automatic: bool = False
+    held_bytes: int = 0  # by the rest of the process. They count as part of the reserve.
 
     def __post_init__(self) -> None:
         choices = {"device": ("auto", "cpu", "gpu"), "mode": ("train", "infer"), "allow": TIERS}

@@ -72,6 +72,11 @@ def foreign_bytes(model: keras.Model, original: keras.Model, device: str) -> int
     return max(known, in_use - sum(own.values()))
 
 
+def own_bytes(model: keras.Model) -> int:
+    """The model's variables and its optimizers', as far as they are on the device."""
+    return sum(_storage(model).values())
+
+
 def bytes_beside(workload: Workload, original: keras.Model) -> int:
     """What this process holds on the card, but for what the workload will take over."""
     gc.collect()

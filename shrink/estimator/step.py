@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Callable
 
 import keras
 import tensorflow as tf
@@ -16,7 +17,7 @@ from shrink.ir.shapes import batch_specs
 from shrink.ir.workload import Workload
 from shrink.runtime.memory.allowance import variable_bytes
 from shrink.runtime.optimizers import optimizers_of
-from shrink.runtime.plan import Schedule
+from shrink.runtime.plan import Schedule, StepKind
 from shrink.runtime.scheduling.convolution import for_kernels_that_unfold
 
 # Replicas hold every gradient until all are ready, and pack a copy of them for the all-reduce.
@@ -64,11 +65,15 @@ def batch_bytes(workload: Workload) -> int:
 
 
 @without_collection()
-def estimate_step(workload: Workload, schedule: Schedule | None = None) -> Simulation:
+def estimate_step(
+    workload: Workload, schedule: Schedule | None = None, kind: StepKind = "train"
+) -> Simulation:
     model, profile = abstract_model(workload, schedule), profile_of(workload)
     specs = batch_specs(workload)
+    if kind == "predict":
+        specs = keras.utils.unpack_x_y_sample_weight(specs)[:1]
     # A function that is new each time keeps TensorFlow from warning about retracing.
-    step = tf.function(_Step(model), autograph=False, jit_compile=profile.xla)
+    step = tf.function(_Step(getattr(model, f"{kind}_step")), autograph=False, jit_compile=profile.xla)
     with (
         tracing_step(model) as optimizers,
         for_kernels_that_unfold(profile.unfolds),
@@ -84,7 +89,7 @@ def estimate_step(workload: Workload, schedule: Schedule | None = None) -> Simul
     }
     names = {layer.name for layer in keras_api.all_layers(workload.model)[1:]}
     simulation = simulate(function, profile, roles=roles, layers=names)
-    if workload.replicas == 1:
+    if workload.replicas == 1 or kind != "train":
         return simulation
     extra = _REPLICA_GRADIENT_COPIES * sum(map(variable_bytes, model.trainable_weights))
     parts = {**simulation.parts, "gradients": simulation.parts["gradients"] + extra}
@@ -95,7 +100,7 @@ def estimate_step(workload: Workload, schedule: Schedule | None = None) -> Simul
 
 @dataclasses.dataclass(eq=False)
 class _Step:
-    model: keras.Model
+    method: Callable[[object], object]
 
     def __call__(self, batch: object) -> object:
-        return self.model.train_step(batch)
+        return self.method(batch)

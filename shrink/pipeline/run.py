@@ -87,7 +87,7 @@ def run(
     allowance = on_one_device(allowance_for, plan, model, manager, budget, reserve)
     notes += [f"An earlier plan, {failure.plan}, failed: {failure.reason}." for failure in failures]
     warnings = warnings_on(plan, job, model, budget, validation)
-    warnings += [] if folder else held_beside(plan, job, model, allowance)
+    warnings += [] if folder or options.is_automatic else held_beside(plan, job, model, allowance)
     report = on_one_device(
         report_on, plan, job, manager, costs, allowance, validation, notes, warnings
     )

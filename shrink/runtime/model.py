@@ -6,7 +6,7 @@ import functools
 import itertools
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -311,6 +311,33 @@ def with_plan(model: keras.Model, plan: Plan) -> keras.Model:
     return _planned(copy_of(model), plan)
 
 
+def lend_plan(
+    model: keras.Model, plan: Plan
+) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Gives blocks within which `model` itself follows `plan`. Outside them it is as it was."""
+    stock = type(model)
+
+    def take_off() -> Runner:
+        object.__setattr__(model, "__class__", stock)
+        return vars(model).pop("_shrink", None)  # type: ignore[no-any-return]
+
+    try:
+        planned = type(_planned(model, plan))
+    finally:
+        runner = take_off()
+
+    @contextlib.contextmanager
+    def following() -> Iterator[None]:
+        try:
+            object.__setattr__(model, "__class__", planned)
+            vars(model)["_shrink"] = runner
+            yield
+        finally:
+            take_off()
+
+    return following
+
+
 def without_plan(model: keras.Model) -> keras.Model:
     return model.unscheduled() if isinstance(model, Rewritten) else model
 
@@ -367,7 +394,7 @@ def _built_from(stock: Any, config: dict[str, Any], plan: Plan, custom_objects: 
 
 
 def _planned(model: keras.Model, plan: Plan) -> keras.Model:
-    """Give `model` a plan in place, which changes its class. It must not be the user's object."""
+    """Give `model` a plan in place, which changes its class."""
     cls: Any = type(model)
     is_graph, own_step = has_graph(model), has_own_step(model)
     stock = {keras_api.Functional: RewrittenModel, keras.Sequential: RewrittenSequential}

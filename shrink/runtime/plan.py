@@ -10,6 +10,7 @@ from typing import Any, Literal
 # `Int8Embedding.padded`, and takes the defaults.
 FORMAT = 2
 CONV_GRADIENTS = "conv-gradients"
+StepKind = Literal["train", "test", "predict"]
 BlockKind = Literal["recompute", "split", "chunk"]
 # For the report, while planning: the passes that made something, each with the fields that it set.
 Owners = Mapping[str, tuple[str, ...]]

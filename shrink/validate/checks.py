@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from shrink import card, process_memory
-from shrink.errors import is_out_of_memory
+from shrink.errors import ValidationError, is_out_of_memory
 from shrink.estimator.step import as_planned, profile_of
 from shrink.ir.assemble import assemble
 from shrink.ir.targets import sample_batch
@@ -33,14 +33,16 @@ from shrink.validate.serialize import NotSerializable
 from shrink.validate.workers import TrialRunner, is_distributed
 from shrink.worker import NO_GPU, WorkerError, WorkerTimeout
 
+_UNCHECKED = "The result was not held against your model."
+
 
 def validate(
     plan: AppliedPlan, job: Job, budget: int, options: Options, say: Say
 ) -> Validation | Failure | None:
-    """None where the user has turned validation off."""
+    """None where nothing is to be validated."""
     try:
         _claim_block(plan, job)
-        if not options.validate:
+        if not options.validate or (options.is_automatic and not plan.choice.passes):
             return None
         with tempfile.TemporaryDirectory(prefix="shrink-") as folder:
             return _Checks(plan, job, Path(folder), say).run(budget, options)
@@ -50,6 +52,18 @@ def validate(
         return dataclasses.replace(
             failure, plan=f"{passes} at {format_size(plan.choice.peak_bytes)}"
         )
+
+
+def check_exactness(plan: AppliedPlan, job: Job) -> tuple[str, ...]:
+    """Only the arithmetic, for a plan that is not meant to train. Gives warnings."""
+    with tempfile.TemporaryDirectory(prefix="shrink-") as folder:
+        runner = TrialRunner(Path(folder), plan.choice.seconds, [])
+        exactness = ExactnessCheck(plan, job, runner, [])
+        try:
+            exactness.run()
+        except Failure as failure:
+            raise ValidationError(f"The plan failed validation: {failure.reason}.") from None
+    return tuple(f"{_UNCHECKED} {why}" for why in exactness.unchecked)
 
 
 def _claim_block(plan: AppliedPlan, job: Job) -> None:
@@ -101,8 +115,7 @@ class _Checks:
             "losses": self._losses,
             "notes": list(dict.fromkeys(self._notes)),
         }
-        warning = "The result was not held against your model."
-        return Validation(summary, [f"{warning} {why}" for why in exactness.unchecked])
+        return Validation(summary, [f"{_UNCHECKED} {why}" for why in exactness.unchecked])
 
     def _cap(self, budget: int, options: Options) -> tuple[trials.Cap | None, str]:
         """The cap to train under, or why the plan cannot be tried on its device."""

@@ -126,14 +126,22 @@ class HostArrays:
             output_signature=signature,
         )
         dataset = dataset.map(tf.autograph.experimental.do_not_convert(lambda *p: self._packed(p)))
-        options = tf.data.Options()
-        options.autotune.enabled = False  # it would add a buffer of tensors
-        options.experimental_optimization.apply_default_optimizations = False
-        options.experimental_distribute.auto_shard_policy = (
-            tf.data.experimental.AutoShardPolicy.DATA
-        )
         known_length = tf.data.experimental.assert_cardinality(math.ceil(count / size))
-        return dataset.apply(known_length).with_options(options)
+        return dataset.apply(known_length).with_options(_unbuffered())
+
+    def at(self, indices: tf.data.Dataset) -> tf.data.Dataset:
+        """The batches whose rows a data set of `indices` names."""
+        first = self._flat_batch(np.array(self.rows[:1]))
+
+        @tf.autograph.experimental.do_not_convert
+        def read(rows: tf.Tensor) -> Any:
+            types = [tf.as_dtype(part.dtype) for part in first]
+            parts = tf.nest.flatten(tf.numpy_function(self._flat_batch, [rows], types, False))
+            for part, model in zip(parts, first, strict=True):
+                part.set_shape((rows.shape[0], *model.shape[1:]))
+            return self._packed(tuple(parts))
+
+        return indices.map(read).with_options(_unbuffered())
 
     def _indices(self, size: int, shuffle: bool | str, seed: int) -> Iterator[Indices]:
         random = np.random.default_rng(abs(seed))
@@ -164,6 +172,14 @@ class HostArrays:
         return keras.tree.map_structure(
             lambda place: None if place is None else parts[place], self.places
         )
+
+
+def _unbuffered() -> tf.data.Options:
+    options = tf.data.Options()
+    options.autotune.enabled = False  # it would add a buffer of tensors
+    options.experimental_optimization.apply_default_optimizations = False
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
+    return options
 
 
 def _weight_for_each_output(y: Any, sample_weight: Any) -> Any:

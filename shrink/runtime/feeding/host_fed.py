@@ -7,11 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
-import numpy as np
-import tensorflow as tf
 
 from shrink.internals import hub, keras_fit, tf_api
 from shrink.runtime.feeding.host_arrays import HostArrays, are_host_arrays
+from shrink.runtime.feeding.rows import as_tensors, joined, on_host, row_count, sliced
 
 
 class HostFed(keras_fit.ReplicaRepairs):
@@ -132,7 +131,7 @@ class HostFed(keras_fit.ReplicaRepairs):
             for step, batch in enumerate(itertools.islice(batches, steps or None)):
                 callbacks.on_predict_batch_begin(step)
                 results.append(
-                    _joined([*map(self._predict_micro_batch, self._micro_batches(batch))])
+                    joined([*map(self._predict_micro_batch, self._micro_batches(batch))])
                 )
                 callbacks.on_predict_batch_end(step, {"outputs": results[-1]})
                 if self.stop_predicting:
@@ -140,12 +139,12 @@ class HostFed(keras_fit.ReplicaRepairs):
             callbacks.on_predict_end()
         if not results:
             raise ValueError("The data to predict on has no batches.")
-        return _joined(results)
+        return joined(results)
 
     def _checked_size(
         self, data: Any, size: int | None, steps: int | None, *, training: bool
     ) -> int:
-        rows = len(data.rows) if isinstance(data, HostArrays) else _row_count(data)
+        rows = len(data.rows) if isinstance(data, HostArrays) else row_count(data)
         size = self._chosen_size(rows, size, steps)
         data = hub.before_preprocessing(self, data)
         known = min(size, rows) if rows else tf_api.declared_batch_size(data)
@@ -175,25 +174,25 @@ class HostFed(keras_fit.ReplicaRepairs):
             size = self._chosen_size(len(arrays.rows), size, steps)
             yield arrays.batches(size), math.ceil(len(arrays.rows) / size)
         else:
-            with keras_fit.keras_batches(x, self._chosen_size(_row_count(x), size, steps)) as found:
+            with keras_fit.keras_batches(x, self._chosen_size(row_count(x), size, steps)) as found:
                 yield found
 
     def _micro_batches(self, batch: Any) -> Iterator[Any]:
         """The batch's inputs, in micro-batches that fit."""
         x = keras.utils.unpack_x_y_sample_weight(batch)[0]
-        rows, most = _row_count(x), self._predict_rows()
+        rows, most = row_count(x), self._predict_rows()
         if not rows or not most:
             yield x
             return
         most *= self.distribute_strategy.num_replicas_in_sync
         for start in range(0, rows, most):
-            yield x if rows <= most else _sliced(x, start, start + most)
+            yield x if rows <= most else sliced(x, start, start + most)
 
     def _predict_micro_batch(self, x: Any) -> Any:
-        strategy, rows = self.distribute_strategy, _row_count(x)
+        strategy, rows = self.distribute_strategy, row_count(x)
         replicas = strategy.num_replicas_in_sync
         if not rows or replicas == 1:
-            return keras.tree.map_structure(_on_host, self.predict_function([(_as_tensors(x),)]))
+            return keras.tree.map_structure(on_host, self.predict_function([(as_tensors(x),)]))
         share, cards = math.ceil(rows / replicas), len(strategy.extended.worker_devices)
 
         def for_replica(context: Any) -> Any:
@@ -201,72 +200,8 @@ class HostFed(keras_fit.ReplicaRepairs):
             worker, card = divmod(context.replica_id_in_sync_group, cards)
             start = (card * (replicas // cards) + worker) * share
             start = min(start, rows - 1)  # not every layer takes no rows, so the last is repeated
-            return _as_tensors(_sliced(x, start, start + share))
+            return as_tensors(sliced(x, start, start + share))
 
         inputs = strategy.experimental_distribute_values_from_function(for_replica)
-        outputs = keras.tree.map_structure(_on_host, self.predict_function([(inputs,)]))
-        return _sliced(outputs, 0, rows) if (replicas - 1) * share >= rows else outputs
-
-
-def _row_count(x: Any) -> int | None:
-    """The length that all the arrays or tensors in `x` share, if that is what it holds."""
-    leaves = [leaf for leaf in keras.tree.flatten(x) if leaf is not None]
-    kinds = (np.ndarray, tf.Tensor, tf.RaggedTensor, tf.SparseTensor)
-    counts = {
-        leaf.shape[0] if isinstance(leaf, kinds) and len(leaf.shape) else None for leaf in leaves
-    }
-    return counts.pop() if len(counts) == 1 else None
-
-
-def _sliced(x: Any, start: int, stop: int) -> Any:
-    def part(leaf: Any) -> Any:
-        if isinstance(leaf, tf.SparseTensor):
-            begin = [start] + [0] * (len(leaf.shape) - 1)
-            return tf.sparse.slice(leaf, begin, [stop - start, *leaf.shape[1:]])
-        return None if leaf is None else leaf[start:stop]
-
-    with tf.device("CPU"):
-        return keras.tree.map_structure(part, x)
-
-
-def _as_tensors(x: Any) -> Any:
-    def tensor(leaf: Any) -> Any:
-        return tf.convert_to_tensor(leaf) if isinstance(leaf, np.ndarray) else leaf
-
-    return keras.tree.map_structure(tensor, x)
-
-
-def _on_host(output: Any) -> Any:
-    if isinstance(output, tf.RaggedTensor | tf.SparseTensor):
-        with tf.device("CPU"):
-            return tf.nest.map_structure(tf.identity, output, expand_composites=True)
-    return None if output is None else output.numpy()
-
-
-def _joined(results: list[Any]) -> Any:
-    """Concatenate the results of several batches, and empty the list."""
-    if len(results) == 1:
-        return results.pop()
-    structure = keras.tree.map_structure(lambda _: 0, results[0])
-    columns = [list(column) for column in zip(*map(keras.tree.flatten, results), strict=True)]
-    results.clear()
-    return keras.tree.pack_sequence_as(structure, [_concatenated(parts) for parts in columns])
-
-
-def _concatenated(parts: list[Any]) -> Any:
-    first = parts[0]
-    if first is None:
-        return None
-    is_array = isinstance(first, np.ndarray) and first.ndim
-    if not is_array or any(part.shape[1:] != first.shape[1:] for part in parts):
-        with tf.device("CPU"):
-            tensors = [part if tf.is_tensor(part) else tf.constant(part) for part in parts]
-            return _on_host(keras_fit.concatenate_like_keras(tensors))
-    # Each part is freed once it is copied, so the host never holds the results twice.
-    end = sum(map(len, parts))
-    whole = np.empty((end, *first.shape[1:]), first.dtype)
-    while parts:
-        part = parts.pop()
-        whole[end - len(part) : end] = part
-        end -= len(part)
-    return whole
+        outputs = keras.tree.map_structure(on_host, self.predict_function([(inputs,)]))
+        return sliced(outputs, 0, rows) if (replicas - 1) * share >= rows else outputs

@@ -79,7 +79,7 @@ def _find_losses(model: keras.Model, *, has_failed: bool = False) -> None:
     # An optimizer or a head that has been replaced since would abort the process too.
     buffers = _buffers(item for item in gc.get_objects() if issubclass(type(item), keras.Variable))
     unknown = [buffer for buffer in buffers if buffer.id not in _lost]
-    updated = [buffer for buffer in _buffers(_updated(model)) if buffer.id not in _lost]
+    updated = [buffer for buffer in _buffers(updated_by(model)) if buffer.id not in _lost]
     is_short = card.allocated_bytes() < sum({b.id: b.end - b.start for b in updated}.values())
     _mark_lost([*_reused(unknown), *_handed_out(unknown)])
     # A step frees its variables all at once, so one is enough.
@@ -101,7 +101,7 @@ def _state(model: keras.Model) -> list[keras.Variable]:
     return [variable for variable in (*model.variables, *slots) if id(variable) not in sums]
 
 
-def _updated(model: keras.Model) -> list[keras.Variable]:
+def updated_by(model: keras.Model) -> list[keras.Variable]:
     """What a training step of the model updates, as it is now."""
     layers = keras_api.all_layers(model)
     frozen = {

@@ -1,0 +1,1 @@
+"""`shrink run` puts this folder on PYTHONPATH, so that Python imports its `sitecustomize`."""
