@@ -25,6 +25,7 @@ from shrink.read.files.opened import Opened
 from shrink.read.files.user_code import split_function
 from shrink.read.model import open_model
 from shrink.read.shapes import input_shapes, with_input_shapes
+from shrink.read.untrained import looks_untrained
 from shrink.runtime.memory import donation
 from shrink.runtime.model import (
     has_own_compile,
@@ -53,6 +54,7 @@ class Job:
     # The user's own object, where it is compiled as the workload is, and no option overrules it.
     original: keras.Model | None
     keeps_optimizer: bool
+    is_untrained: bool = False
 
 
 def read_job(
@@ -125,8 +127,19 @@ def read_job(
         alerts.append("run_eagerly is turned off: an eager step takes more memory than planned.")
     as_compiled = own_step is not None or (given.compiled and loss is compiled.get("loss"))
     original = given if as_compiled and workload.subject is given else None
+    keeps_optimizer, is_untrained = options.optimizer is None, opened.is_untrained
+    if is_untrained is None:
+        is_untrained = values and looks_untrained(plain)
     return Job(
-        opened, workload, batch_size, held_out, notes, alerts, original, options.optimizer is None
+        opened,
+        workload,
+        batch_size,
+        held_out,
+        notes,
+        alerts,
+        original,
+        keeps_optimizer,
+        is_untrained,
     )
 
 

@@ -20,7 +20,7 @@ import shrink.runtime.model  # noqa: F401 (registers the classes of rewritten mo
 from shrink.errors import InputError, ShrinkError, first_line, is_out_of_memory
 from shrink.internals import deferred
 from shrink.ir import host_weights
-from shrink.read import builders, keras3, presets, weight_files
+from shrink.read import builders, keras3, missing_objects, presets, weight_files
 from shrink.read.convert import Conversion, Stored
 from shrink.read.files import containers, formats, limits, user_code, vocabularies
 from shrink.read.files.opened import Opened, Reading, gist
@@ -96,6 +96,8 @@ def open_model(
     elif weights_path is not None and values:
         with _as_bad_input(weights_path):
             _load_weights(source, weights_path, reading)
+    if weights is not None:
+        reading.is_untrained = None
     if values:
         _draw_new_adapters(source)
     return Opened(**vars(reading), model=source)
@@ -143,14 +145,18 @@ def _open_file(
     stored = dataclasses.replace(stored, weights=weights or stored.weights)
     if stored.weights is None and reading.values:
         reading.note("No --weights were given, so the weights are freshly initialised.")
-    if stored.origin.major >= 3 and "module" in stored.config:
-        with deferred.lazy_weights():
-            model = keras3.build(stored.config, reading)
-        if stored.weights is not None and reading.values:
-            _load_weights(model, stored.weights, reading)
-    else:
-        model = Conversion(stored, reading).run()
+        reading.is_untrained = True
+    is_native = stored.origin.major >= 3 and "module" in stored.config
+    # Building consumes the configuration, so a failure reads it again.
+    with missing_objects.listing_all(lambda: _read(kind, path), reading):
+        if is_native:
+            with deferred.lazy_weights():
+                model = keras3.build(stored.config, reading)
+        else:
+            model = Conversion(stored, reading).run()
     if stored.weights is not None and reading.values:
+        if is_native:
+            _load_weights(model, stored.weights, reading)
         optimizer = getattr(model, "optimizer", None)
         deferred.materialize(optimizer.variables if optimizer else ())
     return model

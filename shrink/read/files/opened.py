@@ -1,6 +1,8 @@
 """What a reader is given, and what it returns."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any
 
 import keras
@@ -20,6 +22,7 @@ class Reading:
     # By layer name: the range of the output that quantization-aware training learned.
     quantization_ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)  # the notes that a user must not miss
+    is_untrained: bool | None = None  # None where only the weights' values can tell
 
     def note(self, message: str) -> None:
         if message not in self.notes:
@@ -44,11 +47,32 @@ class Opened(Reading):
     model: keras.Model
 
 
-def unknown(kind: str, name: Any) -> InputError:
-    return InputError(
-        f"The model uses the unknown {kind} {name!r}. Define it for Keras 3 in a file, and pass "
-        "--custom-objects file.py (custom_objects= in Python)."
+class UnknownObjectError(InputError):
+    """A file names classes or functions that neither Keras nor the user has."""
+
+    kinds: Mapping[str, str] = MappingProxyType({})  # by name
+
+
+def unknown(kind: str, name: Any) -> UnknownObjectError:
+    return all_unknown({str(name): kind})
+
+
+def all_unknown(kinds: Mapping[str, str], more: str = "") -> UnknownObjectError:
+    """`kinds` has the kind of each name, and `more` follows the advice."""
+    if len(kinds) == 1:
+        found = f"the unknown {listed(kinds)}. Define it"
+    else:
+        found = f"{len(kinds)} unknown objects: {listed(kinds)}. Define them"
+    error = UnknownObjectError(
+        f"The model uses {found} for Keras 3 in a file, and pass --custom-objects file.py "
+        f"(custom_objects= in Python).{more}"
     )
+    error.kinds = kinds
+    return error
+
+
+def listed(kinds: Mapping[str, str]) -> str:
+    return ", ".join(f"{kind} {name!r}" for name, kind in kinds.items())
 
 
 def gist(error: BaseException) -> str:

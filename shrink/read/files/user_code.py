@@ -24,6 +24,17 @@ CustomObjects = Mapping[str, Any] | str | os.PathLike[str] | None
 _loaded: dict[Path, tuple[tuple[bytes, bool], types.ModuleType]] = {}
 
 
+class UserCodeError(InputError):
+    """A user's file failed, or holds no model. A reader that knows more may change the advice."""
+
+    def __init__(self, fault: str, advice: str) -> None:
+        super().__init__(fault, advice)
+        self.fault = fault
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
+
+
 def split_function(source: str | os.PathLike[str]) -> tuple[Path, str | None]:
     """Split `file.py:function`."""
     match = re.fullmatch(r"(.*\.py):(\w+)", os.fspath(source), re.DOTALL)
@@ -47,9 +58,8 @@ def running(path: Path) -> Iterator[None]:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(path.resolve())]
         where = f"Line {lines[-1]} of {path}" if lines else str(path)
-        raise InputError(
-            f"{where} raised {type(error).__name__}: {first_line(error)}. Fix it, and try again."
-        ) from error
+        fault = f"{where} raised {type(error).__name__}: {first_line(error).rstrip('.')}."
+        raise UserCodeError(fault, "Fix it, and try again.") from error
     finally:
         sys.argv = arguments
         with contextlib.suppress(ValueError):

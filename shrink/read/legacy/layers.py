@@ -54,6 +54,7 @@ _FAMILIES = {
     "regularizer": keras.regularizers,
     "constraint": keras.constraints,
 }
+_LOCAL = ("LocallyConnected1D", "LocallyConnected2D")
 _ACTIVATIONS = {"softmax_v2": "softmax", "swish": "silu", "swish_f32": "silu"}
 
 
@@ -69,6 +70,19 @@ class Recipe:
 
 def derives_from(cls: Any, base: type) -> bool:
     return isinstance(cls, type) and issubclass(cls, base)
+
+
+def is_stock(kind: str) -> bool:
+    """Whether `make_layer` knows this kind without the user's help."""
+    cls = getattr(layers, _CLASSES.get(kind, kind), None) or keras_io.application_layer(kind)
+    return kind in _LOCAL or derives_from(cls, keras.Layer)
+
+
+def is_stock_activation(name: str) -> bool:
+    try:
+        return callable(keras.activations.get(_ACTIVATIONS.get(name, name)))
+    except ValueError:
+        return False
 
 
 def accepted_arguments(cls: Any) -> set[str]:
@@ -96,8 +110,7 @@ def make_layer(
             )
         return _finished(Recipe(custom.from_config(config)), [], quantizers, reading)
     cls = getattr(layers, _CLASSES.get(kind, kind), None)
-    is_local = kind in ("LocallyConnected1D", "LocallyConnected2D")
-    if not is_local and not derives_from(cls, keras.Layer):
+    if not is_stock(kind):
         raise unknown("layer", kind)
     config = {key: _argument(key, value, origin, reading) for key, value in config.items()}
     if origin.major >= 3:
@@ -106,7 +119,7 @@ def make_layer(
     config = {_RENAMED.get(kind, {}).get(key, key): value for key, value in config.items()}
     config = {**_OLD_DEFAULTS.get(kind, {}), **config}
     steps = _split_off_activation(cls, config)
-    if is_local:
+    if kind in _LOCAL:
         return _finished(_locally_connected(config, shape), steps, {}, reading)
     accepted = accepted_arguments(cls)
     if "data_format" in accepted:
