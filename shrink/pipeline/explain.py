@@ -50,7 +50,7 @@ def report_on(
         "batch_size": job.batch_size,
         "replicas": workload.replicas,
         "tier": choice.tier,
-        "weights": "fresh" if workload.fresh_weights else "trained",
+        "weights": "fresh" if workload.fresh_weights or job.is_untrained else "trained",
         "before": memory_of(plan.before),
         "after": memory_of(plan.after)
         | {"slowdown": round(plan.after.seconds / plan.before.seconds, 3)},

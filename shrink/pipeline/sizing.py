@@ -18,12 +18,12 @@ from shrink.pipeline.cost_model import CostModel
 from shrink.pipeline.one_device import on_one_device, undistributed
 from shrink.pipeline.pass_manager import PassManager
 from shrink.planner.policy import TierPolicy
-from shrink.progress import progress
+from shrink.progress import announce, transient_progress
 from shrink.read.frontend import Job, read_job
-from shrink.reporting.contents import FORMAT, heaviest_layers
+from shrink.reporting.contents import FORMAT, heaviest_layers, tensor_groups
 from shrink.reporting.estimate import Estimate
+from shrink.reporting.remedies import CARD_GIGABYTES
 
-CARD_GIGABYTES = (4, 6, 8, 12, 16, 24, 32, 40, 48, 80)
 _LISTED = 10
 _LARGEST_BATCH = 2**24
 _MOST_TRACES = 10
@@ -34,6 +34,7 @@ def size_up(
 ) -> Estimate:
     gpu = card.find(options.card, options.device, size)
     budget, job = card.budget_if_any(size, gpu), read_job(source, options, gpu, values=False)
+    announce("Tracing the step")
     sizer = (_Training if options.mode == "train" else _Inference)(job, options)
     found, workload = on_one_device(sizer.now), job.workload
     reserve = None if budget is None else sizer.reserve(budget, workload)
@@ -52,16 +53,15 @@ def size_up(
             {**dataclasses.asdict(tensor), "shape": list(tensor.shape)}
             for tensor in found.live[:_LISTED]
         ],
+        "tensor_groups": tensor_groups(found.live),
         "budget_bytes": budget,
         "reserve_bytes": reserve,
         "fits": None if budget is None else demand <= budget - (reserve or 0),
         "notes": [*job.notes, *(card.alerts(budget, workload.card) if budget else ())],
     }
 
-    def largest_batch() -> int | None:
-        if budget is None:
-            return None
-        limit, known = budget - (reserve or 0), {workload.batch_size: demand}
+    def largest_batch() -> int:
+        limit, known = (budget or 0) - (reserve or 0), {workload.batch_size: demand}
         if workload.model.inputs[0].shape[0]:
             return job.batch_size if demand <= limit else 0
         return largest_within(limit, sizer.peak_at, known) * workload.replicas
@@ -76,12 +76,17 @@ def size_up(
             for size, limit in limits.items()
         ]
 
-    return Estimate(contents, _quietly(largest_batch), _quietly(cards))
+    return Estimate(
+        contents,
+        _later("Finding the largest batch", largest_batch, options) if budget else lambda: None,
+        _later("Finding the smallest card", cards, options),
+    )
 
 
-def _quietly(function: Callable[[], Any]) -> Callable[[], Any]:
+def _later(stage: str, function: Callable[[], Any], options: Options) -> Callable[[], Any]:
     def call() -> Any:
-        with progress(False):
+        with transient_progress(options.verbose) as say:
+            say(stage)
             return on_one_device(function)
 
     return call

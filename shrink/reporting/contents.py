@@ -1,6 +1,6 @@
 """The report's data, in the keys of `report.json`. docs/reference.md explains them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any, NotRequired, TypedDict
 
@@ -15,6 +15,17 @@ _LISTED = 10
 class LayerBytes(TypedDict):
     name: str
     bytes: int
+
+
+class TensorGroup(TypedDict):
+    """The live tensors of one shape, type and part."""
+
+    shape: list[int]
+    dtype: str
+    part: str
+    count: int
+    bytes: int  # of them all
+    layers: list[str]
 
 
 class MemoryData(TypedDict, total=False):
@@ -66,6 +77,25 @@ def memory_of(simulation: Simulation) -> MemoryData:
         "layers": heaviest_layers(simulation.live),
         "timeline": list(simulation.timeline),
     }
+
+
+def tensor_groups(live: Iterable[LiveTensor]) -> list[TensorGroup]:
+    """The largest groups first."""
+    alike = defaultdict(list)
+    for tensor in live:
+        alike[tuple(tensor.shape), tensor.dtype, tensor.part].append(tensor)
+    groups = [
+        TensorGroup(
+            shape=list(shape),
+            dtype=dtype,
+            part=part,
+            count=len(tensors),
+            bytes=sum(tensor.bytes for tensor in tensors),
+            layers=list(dict.fromkeys(tensor.layer for tensor in tensors)),
+        )
+        for (shape, dtype, part), tensors in alike.items()
+    ]
+    return sorted(groups, key=lambda group: -group["bytes"])[:_LISTED]
 
 
 def heaviest_layers(live: Iterable[LiveTensor]) -> list[LayerBytes]:

@@ -5,11 +5,14 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shrink.reporting.text import paragraph, table
+from shrink.reporting.page import HeadedRows, fragment
+from shrink.reporting.text import paragraph, some_of, table
 from shrink.sizes import format_size
 
 # As TensorFlow's out-of-memory message names them.
 _TYPE_NAMES = {"float32": "float", "float16": "half", "float64": "double"}
+_WORTH_A_ROW = 0.001  # of the peak
+_WAYS = {"as_is": "as it is", "exact": "with exact rewrites", "at_all": "with any rewrite"}
 
 
 class Estimate:
@@ -54,13 +57,22 @@ class Estimate:
         return {**contents, "largest_batch": self.largest_batch, "cards": self.cards}
 
     def __str__(self) -> str:
-        return "\n\n".join(_sections(self.to_dict()))
+        found = self.to_dict()
+        sections = ["\n".join(_summary(found)), *(table(*each) for each in _tables(found))]
+        if found["notes"]:
+            sections.append("\n".join(paragraph("Note", note) for note in found["notes"]))
+        return "\n\n".join(sections)
+
+    def _repr_html_(self) -> str:
+        found = self.to_dict()
+        title, *sentences = _summary(found)
+        return fragment(title, _tables(found), found["notes"], sentences=sentences)
 
     def __repr__(self) -> str:
         return f"<shrink estimate: {format_size(self.peak_bytes)} at the peak>"
 
 
-def _sections(found: dict[str, Any]) -> Iterator[str]:
+def _summary(found: dict[str, Any]) -> Iterator[str]:
     step = "a training step" if found["mode"] == "train" else "inference in onnxruntime"
     device = found["device"].upper() + (" with XLA" if found["xla"] else "")
     yield (
@@ -74,23 +86,33 @@ def _sections(found: dict[str, Any]) -> Iterator[str]:
             f" with {format_size(found['reserve_bytes'])} in reserve. "
             + (f"The largest batch that fits is {batch}." if batch else "No batch size fits.")
         )
-    yield table(["Part", "Size"], [(name, format_size(n)) for name, n in found["parts"].items()])
+    yield _smallest_cards(found["cards"])
+
+
+def _smallest_cards(cards: list[dict[str, Any]]) -> str:
+    """A harsher way is named only where it reaches a smaller card."""
+    ways: dict[str, str] = {}
+    for key, way in _WAYS.items():
+        sizes = (f"{card['gigabytes']} GB" for card in cards if card[key])
+        ways.setdefault(next(sizes, f"over {cards[-1]['gigabytes']} GB"), way)
+    if not any(card["at_all"] for card in cards):
+        return f"No card of up to {cards[-1]['gigabytes']} GB holds it, with any rewrite."
+    return f"Smallest card: {', '.join(f'{size} {way}' for size, way in ways.items())}."
+
+
+def _tables(found: dict[str, Any]) -> list[HeadedRows]:
     layers = [(layer["name"], format_size(layer["bytes"])) for layer in found["layers"][:5]]
-    yield table(["Layer", "At the peak"], layers)
-    yield table(["Tensor", "Size", "Layer", "Part"], map(_tensor_row, found["tensors"]))
-    rows = {"as_is": "as it is", "exact": "with exact rewrites", "at_all": "with any rewrite"}
-    yield table(
-        ["Card, in GB", *(str(card["gigabytes"]) for card in found["cards"])],
-        [
-            (label, *("yes" if c[key] else "no" for c in found["cards"]))
-            for key, label in rows.items()
-        ],
-    )
-    if found["notes"]:
-        yield "\n".join(paragraph("Note", note) for note in found["notes"])
+    least = _WORTH_A_ROW * found["peak_bytes"]
+    tensors = [_tensor_row(group) for group in found["tensor_groups"] if group["bytes"] >= least]
+    return [
+        (("Part", "Size"), [(name, format_size(n)) for name, n in found["parts"].items()]),
+        (("Layer", "At the peak"), layers),
+        (("Tensor", "Count", "Total", "Part", "Layers"), tensors),
+    ]
 
 
-def _tensor_row(tensor: dict[str, Any]) -> tuple[str, ...]:
-    shape = ",".join(map(str, tensor["shape"]))
-    described = f"shape[{shape}] and type {_TYPE_NAMES.get(tensor['dtype'], tensor['dtype'])}"
-    return described, format_size(tensor["bytes"]), tensor["layer"], tensor["part"]
+def _tensor_row(group: dict[str, Any]) -> tuple[str, ...]:
+    shape = ",".join(map(str, group["shape"]))
+    described = f"shape[{shape}] and type {_TYPE_NAMES.get(group['dtype'], group['dtype'])}"
+    size = format_size(group["bytes"])
+    return described, str(group["count"]), size, group["part"], some_of(group["layers"])

@@ -1,4 +1,4 @@
-"""`report.html`: one page, with its charts as inline SVG and no script."""
+"""`report.html`, and what a notebook shows. Charts are inline SVG, and there is no script."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -8,27 +8,68 @@ from typing import Any
 import jinja2
 
 from shrink.reporting.contents import ReportData
-from shrink.reporting.text import all_notes, facts
+from shrink.reporting.text import PASS_HEADINGS, all_notes, facts, pass_rows
 from shrink.sizes import format_size
 
 _WIDTH, _HEIGHT, _TICKS = 640, 200, 4
 
+HeadedRows = tuple[Sequence[str], Sequence[Sequence[str]]]
+
 
 def render(report: ReportData) -> str:
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters["size"] = format_size
-    source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
-    before, after = report["before"].get("timeline"), report["after"].get("timeline")
     losses = report["validation"].get("losses", {}) if report["validation"] else {}
-    return environment.from_string(source).render(
+    return _template("page.html").render(
         report=report,
         facts=facts(report),
         notes=all_notes(report),
-        memory=_chart({"before": before, "after": after}, format_size, report["budget_bytes"]),
+        memory=_memory_chart(report),
         losses=_chart(losses, "{:.3g}".format),
         width=_WIDTH,
         height=_HEIGHT,
     )
+
+
+def render_for_notebook(report: ReportData) -> str:
+    return fragment(
+        f"shrink: {report['model']}",
+        [((), facts(report)), (PASS_HEADINGS, pass_rows(report))],
+        all_notes(report),
+        warnings=report["warnings"],
+        chart=_memory_chart(report),
+    )
+
+
+def fragment(
+    title: str,
+    tables: Sequence[HeadedRows],
+    notes: Sequence[str],
+    *,
+    sentences: Sequence[str] = (),
+    warnings: Sequence[str] = (),
+    chart: dict[str, Any] | None = None,
+) -> str:
+    """HTML to go inside a notebook's page."""
+    return _template("notebook.html").render(
+        title=title,
+        tables=tables,
+        notes=notes,
+        sentences=sentences,
+        warnings=warnings,
+        chart=chart,
+        width=_WIDTH,
+        height=_HEIGHT,
+    )
+
+
+def _template(name: str) -> jinja2.Template:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.filters["size"] = format_size
+    return environment.from_string(resources.files(__package__).joinpath(name).read_text("utf-8"))
+
+
+def _memory_chart(report: ReportData) -> dict[str, Any] | None:
+    before, after = report["before"].get("timeline"), report["after"].get("timeline")
+    return _chart({"before": before, "after": after}, format_size, report["budget_bytes"])
 
 
 def _chart(

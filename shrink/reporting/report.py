@@ -22,6 +22,9 @@ class Report:
         """The contents of `report.html`: one page that needs no other file."""
         return page.render(self._contents)
 
+    def _repr_html_(self) -> str:
+        return page.render_for_notebook(self._contents)
+
     def __str__(self) -> str:
         return "\n".join(text.lines(self._contents))
 

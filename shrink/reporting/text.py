@@ -3,21 +3,31 @@
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
-from rich.console import Console
-from rich.table import Table
-
 from shrink.reporting.contents import ReportData
 from shrink.sizes import format_size
 
 WIDTH = 100
+PASS_HEADINGS = ("Pass", "Tier", "Saves", "What it does")
+_TWO_NAMES = 32  # characters
+_WEIGHTS = {"trained": "carried over", "fresh": "untrained, or free to be initialised anew"}
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    from rich.console import Console
+    from rich.table import Table
+
     grid = Table(*headings, box=None, pad_edge=False, show_header=any(headings))
     for row in rows:
         grid.add_row(*row)
     # Names come from the user's file, so nothing in them counts as markup.
-    console = Console(width=WIDTH, markup=False, emoji=False, highlight=False, color_system=None)
+    console = Console(
+        width=WIDTH,
+        markup=False,
+        emoji=False,
+        highlight=False,
+        color_system=None,
+        force_jupyter=False,
+    )
     with console.capture() as captured:
         console.print(grid)
     return "\n".join(line.rstrip() for line in captured.get().splitlines())
@@ -25,6 +35,12 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def paragraph(label: str, text: str) -> str:
     return textwrap.fill(f"{label}: {text}", WIDTH, subsequent_indent="  ")
+
+
+def some_of(names: Sequence[str]) -> str:
+    shown = names[:2] if sum(map(len, names[:2])) <= _TWO_NAMES else names[:1]
+    more = len(names) - len(shown)
+    return ", ".join(shown) + (f" and {more} more" if more else "")
 
 
 def facts(report: ReportData) -> list[tuple[str, str]]:
@@ -51,8 +67,7 @@ def facts(report: ReportData) -> list[tuple[str, str]]:
     if report["tier"] != "exact":
         scores = quality and "{metric} {before:.4g} before, {after:.4g} after".format(**quality)
         rows.append(("Quality", scores or "not measured"))
-        carried = "carried over" if report["weights"] == "trained" else "may be initialised anew"
-        rows.append(("Weights", carried))
+        rows.append(("Weights", _WEIGHTS[report["weights"]]))
     if export := report["export"]:
         compared = f"within {export['error']:.1e} of Keras" if export.get("size_bytes") else ""
         rows.append(
@@ -66,14 +81,17 @@ def all_notes(report: ReportData) -> list[str]:
     return [*report["notes"], *(checked.get("notes", ()) if checked else ())]
 
 
+def pass_rows(report: ReportData) -> list[tuple[str, ...]]:
+    return [
+        (each["name"], each["tier"], format_size(each["saved_bytes"]), each["summary"])
+        for each in report["passes"]
+    ]
+
+
 def lines(report: ReportData) -> Iterator[str]:
     yield table(["", ""], facts(report))
     if report["passes"]:
-        rows = [
-            (each["name"], each["tier"], format_size(each["saved_bytes"]), each["summary"])
-            for each in report["passes"]
-        ]
-        yield "\n" + table(["Pass", "Tier", "Saves", "What it does"], rows)
+        yield "\n" + table(PASS_HEADINGS, pass_rows(report))
     if notes := all_notes(report):
         yield "\n" + "\n".join(paragraph("Note", note) for note in notes)
     yield from ("\n" + paragraph("WARNING", warning) for warning in report["warnings"])
