@@ -14,12 +14,13 @@ from shrink.export.report import ExportReport
 from shrink.export.source import source_of
 from shrink.inference.attempt import Attempt, AttemptFailure, AttemptResult
 from shrink.inference.memory import FLOAT32, PASSES, InferenceSpace, Target, inference_workload
-from shrink.ir.workload import Device
+from shrink.ir.workload import Device, Workload
 from shrink.options import Options, PathLike
 from shrink.pass_api.rewrites import Rewrite
 from shrink.reporting.accounting import Stage
+from shrink.reporting.remedies import smaller_batch, smallest_card, what_would_fit
 from shrink.sizes import format_budget, format_size, least_budget
-from shrink.tiers import Tier, harshest, why_not_permitted
+from shrink.tiers import TIERS, Tier, harshest, up_to, why_not_permitted
 
 _GPU_CONTEXT_BYTES = 600_000_000
 _RESERVE_SHARE = {"cpu": 0.05, "gpu": 0.15}  # a GPU's arena keeps blocks that it cannot reuse
@@ -53,21 +54,18 @@ def fit_inference(
     model: keras.Model, path: PathLike, budget: int, options: Options, ranges: LayerRanges = None
 ) -> InferencePlan:
     """Write `path`, and `path.data` where the weights must be mapped to fit."""
-    device, allow, passes = card.resolve_device(options.device), options.allow, options.passes
+    device, passes = card.resolve_device(options.device), options.passes
     if unknown := sorted(set(passes or ()) - PASSES.keys()):
         raise InputError(
             f"The pass {unknown[0]!r} does nothing at inference. Choose from {', '.join(PASSES)}."
         )
-    skipped = {n: why for n in PASSES if (why := why_not_permitted(n, PASSES[n], allow, passes))}
     held_back = reserve_for(budget, device, options)
     room = budget - held_back
     with staging(path) as stage:
         source = source_of(model, options)
         stock, shapes = source.signature.model, (source.whole or source).shapes
         workload = inference_workload(stock, options.batch_size or 1, shapes, device, source.data)
-        if source.whole:  # these two trace the Keras model from its own inputs
-            skipped |= dict.fromkeys(("tile", "low-rank"), "the file starts after the text is read")
-        space = InferenceSpace(workload, skipped, options.max_slowdown)
+        space = _space(workload, options, reads_text=bool(source.whole))
         card_bytes = budget - min(held_back, _GPU_CONTEXT_BYTES) if device == "gpu" else None
         attempt = Attempt(source, stage, budget, card_bytes, options, ranges)
         limit, reasons = room, dict[str, str]()
@@ -84,7 +82,7 @@ def fit_inference(
             if reasons:
                 listed = " ".join(f"With {name}: {why}" for name, why in reasons.items())
                 raise ValidationError(f"No plan that fits passed its check. {listed}")
-            raise _nothing_fits(space, budget, options)
+            raise _nothing_fits(space, budget, options, reads_text=bool(source.whole))
     applied = tuple(_stages(space, target, outcome))
     unused = dict.fromkeys(PASSES, "the model fits without it") | space.skipped | space.failures
     used = {stage.rewrite.name for stage in applied}
@@ -104,18 +102,45 @@ def fit_inference(
     )
 
 
-def _nothing_fits(space: InferenceSpace, budget: int, options: Options) -> BudgetError:
-    device = space.workload.device
-    smallest = least_budget(space.least_peak(), lambda size: reserve_for(size, device, options))
-    found = space.plain.scheduler.footprint
-    return BudgetError(
-        f"No plan runs a batch of {space.workload.batch_size} in {format_size(budget)}. As it "
-        f"is, the session takes {format_size(space.plain.peak())}, with "
-        f"{format_size(sum(space.plain.weight_sizes))} of weights and "
-        f"{format_size(found.input_bytes + found.output_bytes)} for the batch and its results. The "
-        f"smallest budget within reach is {format_budget(smallest)}.",
-        smallest,
-    )
+def _space(workload: Workload, options: Options, *, reads_text: bool) -> InferenceSpace:
+    allow, passes = options.allow, options.passes
+    skipped = {n: why for n in PASSES if (why := why_not_permitted(n, PASSES[n], allow, passes))}
+    if reads_text:  # these two trace the Keras model from its own inputs
+        skipped |= dict.fromkeys(("tile", "low-rank"), "the file starts after the text is read")
+    return InferenceSpace(workload, skipped, options.max_slowdown)
+
+
+def _nothing_fits(
+    space: InferenceSpace, budget: int, options: Options, *, reads_text: bool
+) -> BudgetError:
+    workload, least, found = space.workload, space.least_peak(), space.plain.scheduler.footprint
+    device, rows = workload.device, workload.batch_size
+    smallest = least_budget(least, lambda size: reserve_for(size, device, options))
+    room = budget - reserve_for(budget, device, options)
+
+    def least_with(allow: Tier, rows: int) -> int:
+        other = replace(workload, batch_size=rows), replace(options, allow=allow)
+        return _space(*other, reads_text=reads_text).least_peak()
+
+    harsher = TIERS[len(up_to(options.allow)) :] if found.input_bytes < room else ()
+    tier = next((each for each in harsher if least_with(each, rows) <= room), None)
+    fewer = size = None
+    if not any(tensor.shape[0] for tensor in workload.model.inputs):
+        fixed = min(space.resident_bytes(()), least - found.input_bytes)
+        fewer = smaller_batch(rows, least, fixed, room, lambda n: least_with(options.allow, n))
+    if device == "gpu":
+        size = smallest_card(least, lambda each: reserve_for(each, device, options))
+    lines = [
+        f"No plan runs a batch of {rows} in {format_size(budget)}. As it is, the session takes "
+        f"{format_size(space.plain.peak())}, with {format_size(sum(space.plain.weight_sizes))} of "
+        f"weights and {format_size(found.input_bytes + found.output_bytes)} for the batch and its "
+        "results."
+    ]
+    if space.skipped:
+        lines.append("Why the passes save no more:")
+        lines += [f"  - {name}: {why}" for name, why in space.skipped.items()]
+    lines.append(f"The smallest budget within reach is {format_budget(smallest)}.")
+    return BudgetError("\n".join(lines + what_would_fit(budget, tier, fewer, size)), smallest)
 
 
 def _stages(space: InferenceSpace, target: Target, outcome: AttemptResult) -> Iterator[Stage]:

@@ -83,6 +83,24 @@ class TierPolicy(Generic[P]):
                 best = min(best, space.schedule(stack, flag, enough), key=lambda p: p.peak_bytes)
         return best
 
+    def last_resorts(self) -> Iterator[Stack]:
+        """The stacks likeliest to fit in a lossy tier, unless their weights alone do not.
+
+        The first has only the approximations that store less, since the others may hinder them.
+        """
+        space, is_structural = self._space, "structural" in self._tiers
+        base = self._harshest((), self._proposing("structural") if is_structural else ())
+        if is_structural and not base:
+            return
+        lighter = base
+        for name in space.names("approximate"):
+            more = self._harshest(lighter, [name])
+            lighter = min(lighter, more, key=space.resident_bytes)
+        everything = self._approximated(base)
+        for stack in [lighter] if lighter == everything else [lighter, everything]:
+            if space.resident_bytes(stack) <= self._limit:
+                yield stack
+
     def _fit(self, stack: Stack, approximate: bool) -> P | None:
         """The fastest plan that fits, with whichever exact rewrites make it so."""
         plans = []
