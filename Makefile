@@ -21,16 +21,17 @@ demo: .venv/.core
 
 test: .venv/.dev .venv-hub/.ready
 	$(BIN)/python -m pytest -n 2 --dist loadfile --ignore tests/hub -m "not slow"
-	$(HUB_TESTS)
+	$(HUB_TESTS) -m "not slow"
 
-test-slow: .venv/.dev
+test-slow: .venv/.dev .venv-hub/.ready
 	$(BIN)/python -m pytest -n 2 --ignore tests/hub --dist loadfile -m slow
+	$(HUB_TESTS) -m slow
 
 # With the variable set, a missing keras-hub fails the tests instead of skipping them.
 HUB_TESTS := SHRINK_TEST_HUB=1 .venv-hub/bin/python -m pytest -n 2 --dist loadfile tests/hub
 
 test-hub: .venv-hub/.ready
-	$(HUB_TESTS)
+	$(HUB_TESTS) -m "not slow"
 
 # For the working loop: under two minutes on two cores.
 QUICK := tests/planner tests/formats tests/test_structure.py tests/test_sizes.py \

@@ -11,7 +11,7 @@ from shrink.errors import InputError
 from shrink.options import DataSource, InputShape, Options
 from shrink.pipeline.run import run
 from shrink.pipeline.sizing import size_up
-from shrink.progress import progress
+from shrink.progress import progress, transient_progress
 from shrink.read.files.user_code import CustomObjects
 from shrink.reporting.estimate import Estimate
 from shrink.reporting.report import Report
@@ -90,7 +90,7 @@ def estimate(
 ) -> Estimate:
     """The peak memory of one step, what takes it, and which cards hold it. Allocates no weights."""
     options = Options(**{k: v for k, v in locals().items() if k not in ("model", "budget")})
-    with progress(False):
+    with transient_progress(True):
         return size_up(model, budget, options)
 
 

@@ -2,68 +2,69 @@
 
 import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 
-import keras
+import numpy as np
 import pytest
+from jupyter_client import KernelManager
 
-import shrink
+from tests.automatic.running import PYTHON, UNCAPPED, run, saved_weights
 
 GUIDE = (Path(__file__).parents[1] / "docs" / "guide.md").read_text()
-OPENING, SCRIPT, NOTEBOOK = re.split(r"\n## In a (?:script|notebook)\n", GUIDE)
-
-# As a notebook does, it carries on after the failure, and keeps the traceback.
-KERNEL = """
-import sys
-import tensorflow as tf
-
-failing, *cells = {cells!r}
-try:
-    exec(failing)
-except tf.errors.ResourceExhaustedError as error:
-    sys.last_value, sys.last_traceback = error, error.__traceback__
-else:
-    sys.exit("The first cell should have run out of memory.")
-for cell in cells:
-    exec(cell)
-assert np.isfinite(history.history["loss"]).all() and predictions.shape == y.shape
-assert shrink.report(small).to_dict()["tier"] == "exact"
-assert 0 < watch.peaks[0] < 100e6 and not watch.warnings
-"""
+CAP, COMMAND = re.findall(r"```sh\n(.*?)```", GUIDE, re.DOTALL)
+SCRIPT, AUTO = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
 
 
-def blocks(text, language):
-    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plain")
+    assert run([*PYTHON, "-c", SCRIPT], folder, UNCAPPED).returncode == 0
+    return saved_weights(folder)
+
+
+def assert_saved(folder, expected):
+    found = saved_weights(folder)
+    assert found.keys() == expected.keys()
+    for name, value in expected.items():
+        np.testing.assert_allclose(found[name], value, atol=1e-4, err_msg=name)
 
 
 @pytest.fixture
-def folder(tmp_path):
-    for code in blocks(SCRIPT, "python"):
-        (tmp_path / code.splitlines()[0].removeprefix("# ")).write_text(code)
-    return tmp_path
+def execute(tmp_path):
+    """Runs a cell in a real Jupyter kernel. Gives its reply and its output."""
+    cap = dict(each.split("=") for each in CAP.split()[1:])
+    manager = KernelManager(transport="ipc", ip=str(tmp_path / "k"))
+    manager.start_kernel(cwd=tmp_path, env=os.environ | cap | {"XDG_CACHE_HOME": str(tmp_path)})
+    client = manager.blocking_client()
+    client.start_channels()
+
+    def execute(cell):
+        shown = []
+        reply = client.execute_interactive(cell, timeout=600, output_hook=shown.append)
+        return reply["content"], "".join(str(message["content"]) for message in shown)
+
+    try:
+        client.wait_for_ready(120)
+        yield execute
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
 
 
-def run_shell(commands, folder):
+def test_a_cell_runs_out_of_memory_and_then_trains_and_so_does_the_script(
+    execute, expected, tmp_path
+):
+    assert execute(SCRIPT)[0]["ename"] == "ResourceExhaustedError"
+    assert execute(AUTO)[0]["status"] == "ok"
+    reply, shown = execute(SCRIPT)
+    assert reply["status"] == "ok" and "(exact)" in shown, shown
+    assert_saved(tmp_path, expected)
+
+    (tmp_path / "model.keras").unlink()
+    (tmp_path / "train.py").write_text(SCRIPT)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    done = subprocess.run(
-        ["sh", "-ec", "".join([*blocks(OPENING, "sh"), *commands])],
-        cwd=folder,
-        env={**os.environ, "PATH": path},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-
-
-def test_the_script_ends_with_a_trained_model(folder):
-    run_shell(blocks(SCRIPT, "sh"), folder)
-    assert int(shrink.load(folder / "trained.keras").optimizer.iterations) == 4
-
-
-@pytest.mark.slow
-def test_the_notebook_runs_out_of_memory_and_then_trains(folder):
-    (folder / "kernel.py").write_text(KERNEL.format(cells=blocks(NOTEBOOK, "python")))
-    run_shell(["python kernel.py"], folder)
-    assert type(keras.saving.load_model(folder / "plain.keras")) is keras.Sequential
+    environment = {"PATH": path, "XDG_CACHE_HOME": str(tmp_path)}
+    done = run(["sh", "-ec", CAP + COMMAND], tmp_path, environment)
+    assert done.returncode == 0 and "(cached)" in done.stderr, done.stderr[-3000:]
+    assert_saved(tmp_path, expected)

@@ -22,7 +22,7 @@ class BatchShape:
 
     @classmethod
     def of(cls, batch: Any) -> "BatchShape":
-        leaves = keras.tree.flatten_with_path(batch)
+        leaves = keras.tree.flatten_with_path(batch if isinstance(batch, tuple) else (batch,))
         present = [(path, leaf) for path, leaf in leaves if leaf is not None]
         layout = repr([(path, _type_of(leaf)) for path, leaf in present])
         shapes = (getattr(leaf, "shape", ()) for _, leaf in present)

@@ -1,19 +1,26 @@
 """What runs in place of Keras's functions of the same names. Each gets that function first."""
 
+import contextlib
 import functools
 from typing import Any
 
 import keras
 import numpy as np
 import scipy.sparse
+import tensorflow as tf
 
 from shrink import card
 from shrink.automatic.steps import PlannedSteps
 from shrink.internals import keras_hooks
+from shrink.ir.host_weights import on_host
 from shrink.runtime.feeding.host_arrays import HostArrays, are_host_arrays
 from shrink.runtime.feeding.rows import concatenated
+from shrink.runtime.memory.allowance import variable_bytes
 from shrink.runtime.model import Rewritten
 from shrink.runtime.plan import StepKind
+
+_LARGE_WEIGHT_BYTES = 2**26
+_COPIES = 4  # an initializer holds three at once, and the pool has holes
 
 
 def _make_function(kind: StepKind, original: Any, model: keras.Model, force: bool = False) -> Any:
@@ -41,12 +48,30 @@ def get_tf_dataset(original: Any, adapter: Any) -> Any:
     return batches.prefetch(1) if card.holds_gpu() else batches
 
 
+def from_tensor_slices(original: Any, *args: Any, **kwargs: Any) -> Any:
+    with on_host() if card.holds_gpu() and tf.executing_eagerly() else contextlib.nullcontext():
+        return original(*args, **kwargs)
+
+
+def initialize_with_initializer(original: Any, variable: keras.Variable, initializer: Any) -> Any:
+    """A weight is drawn on the host if the card might have no room for the temporaries."""
+
+    def drawn_on_host(*args: Any, **kwargs: Any) -> Any:
+        with on_host():
+            return initializer(*args, **kwargs)
+
+    size = variable_bytes(variable)
+    is_large = size > _LARGE_WEIGHT_BYTES and card.holds_gpu()
+    is_tight = is_large and _COPIES * size > card.own_pool_bytes() - card.allocated_bytes()
+    return original(variable, drawn_on_host if is_tight else initializer)
+
+
 def potentially_ragged_concat(original: Any, parts: list[Any]) -> Any:
     is_on_host = all(isinstance(part, np.ndarray) for part in parts)
     is_even = is_on_host and parts[0].ndim and len({part.shape[1:] for part in parts}) == 1
     if is_even:
         return concatenated(parts)
-    with keras.device("cpu"):
+    with on_host():
         return original([keras.ops.convert_to_tensor(part) for part in parts])
 
 

@@ -11,6 +11,7 @@ import keras
 from shrink import card
 from shrink.automatic.batches import as_data
 from shrink.automatic.decision import Decision
+from shrink.automatic.messages import VERBS
 from shrink.automatic.room import Room
 from shrink.errors import BudgetError
 from shrink.estimator.simulate import Simulation
@@ -145,7 +146,7 @@ class ForwardPlanner:
         room, rows = self._room, self._job.batch_size
         smallest = least + room.budget - room.limit
         plain = self._estimate(Schedule(), self._workload.batch_size)
-        largest, verb = plain.live[0], "evaluate" if self._kind == "test" else "predict"
+        largest, verb = plain.live[0], VERBS[self._kind]
         return BudgetError(
             f"No plan lets `{verb}` fit {format_size(room.budget)} at batch size {rows}. As it is, "
             f"it takes {format_size(plain.peak_bytes)}, and the largest tensor is "

@@ -58,6 +58,8 @@ def room_for(model: keras.Model, kind: StepKind, batch: Any, settings: Settings)
         weights = filter(deferred.has_value, model.variables)
         own = sum(variable_bytes(weight) for weight in weights if not is_on_host(weight))
     own += bytes_on_device(batch)
+    if not card.holds_gpu():  # a capped CPU pads large tensors, and its reserve allows for that
+        own += min(own, reserve) // 2
     room = Room(budget, reserve, 0, gpu)
     if in_use() - own > room.slack:
         gc.collect()  # a model that the script has dropped waits for this

@@ -1,10 +1,6 @@
 """Finds how a model is to take steps of some size: from the cache, or by planning."""
 
-import contextlib
 import dataclasses
-import sys
-import warnings
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,24 +8,21 @@ import keras
 import tensorflow as tf
 
 from shrink import card
-from shrink.automatic import cache, lossy
+from shrink.automatic import cache, lossy, messages
 from shrink.automatic.batches import BatchShape
 from shrink.automatic.decision import Decision
 from shrink.automatic.fingerprint import fingerprint
 from shrink.automatic.room import Room, room_for
 from shrink.automatic.switch import Settings
 from shrink.errors import BudgetError, InputError
-from shrink.internals import keras_api, keras_hooks
+from shrink.internals import deferred, keras_api, keras_hooks
 from shrink.ir.host_weights import waits_on_host
 from shrink.options import Options, Say
-from shrink.progress import progress
+from shrink.progress import transient_progress
 from shrink.runtime.memory import growth
 from shrink.runtime.model import has_own_step
-from shrink.runtime.outgrown import ShrinkWarning
 from shrink.runtime.plan import StepKind
-from shrink.sizes import format_size
 
-_VERBS = {"train": "train", "test": "evaluate", "predict": "predict"}
 _TIGHTER = 0.6  # of the working memory, after a step has run out of it or a batch has grown
 _SAME_LIMIT = 1.1  # with more room than this, a faster plan may fit
 
@@ -67,7 +60,8 @@ def find_route(request: Request) -> Route:
         raise InputError("It is compiled with run_eagerly, whose memory cannot be foreseen.")
     if card.holds_gpu() and waits_on_host(model):
         raise InputError("Its weights were placed on the CPU.")
-    _build(model, kind, request.batch)
+    with deferred.outside_traces():
+        _build(model, kind, request.batch)
     earlier = request.failed or request.outgrown
     if kind == "train" and not (earlier and earlier.stand_in):
         lossy.bring_back(model)
@@ -78,11 +72,11 @@ def find_route(request: Request) -> Route:
         key = fingerprint(model, kind, shape, settings, gpu, replicas)
         known = None if request.failed else cache.load(key)
         if known and _still_holds(known, room):
-            _announce(request, known, room, is_cached=True)
+            _announce(request, known, room, " (cached)")
             return Route(shape, known, room)
-        with _progress(settings.options) as say:
+        with transient_progress(settings.options.verbose) as say:
             decision, stand_in = _planned(request, room, say)
-    _announce(request, decision, room, is_cached=False)
+    _announce(request, decision, room)
     is_kept = stand_in is None and decision.tier != "structural"  # the gate must see the weights
     return Route(shape, decision, room, key if is_kept else None, stand_in)
 
@@ -165,28 +159,11 @@ def _spec(leaf: Any) -> Any:
     return None if leaf is None else tf.type_spec_from_value(leaf)
 
 
-@contextlib.contextmanager
-def _progress(options: Options) -> Iterator[Say]:
-    """A log gets only the outcome."""
-    is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-    with progress(options.verbose and is_watched) as say:
-        yield say
-
-
-def _announce(request: Request, found: Decision, room: Room, *, is_cached: bool) -> None:
+def _announce(request: Request, found: Decision, room: Room, source: str = "") -> None:
     for warning in found.warnings:
-        warnings.warn(warning, ShrinkWarning, stacklevel=2)
-    if not request.settings.options.verbose or (request.is_quiet and not found.passes):
-        return
-    model, peak = request.model, format_size(found.peak_bytes)
-    rows = BatchShape.of(request.batch).rows * model.distribute_strategy.num_replicas_in_sync
-    task = f"to {_VERBS[request.kind]} at batch size {rows}"
-    line = f"fits {format_size(room.budget)} as it is: an estimated {peak} {task}"
-    if found.passes:
-        time = f", at {found.slowdown:.2f} times the step time" if found.slowdown else ""
-        line = (
-            f"fits {format_size(room.budget)} with {', '.join(found.passes)} ({found.tier}): an "
-            f"estimated {peak} {task}, down from {format_size(found.plain_bytes)}{time}"
-        )
-    source = " (cached)" if is_cached else ""
-    print(f"shrink: '{model.name}' {line}{source}.", file=sys.stderr, flush=True)
+        messages.warn(warning)
+    if request.settings.options.verbose and (found.passes or not request.is_quiet):
+        model = request.model
+        rows = BatchShape.of(request.batch).rows * model.distribute_strategy.num_replicas_in_sync
+        line = messages.outcome(found, request.kind, rows, room.budget)
+        messages.tell(f"'{model.name}' {line}{source}.")

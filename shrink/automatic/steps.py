@@ -7,8 +7,6 @@ and no data set or generator is read ahead. The rest of `fit` is Keras's, on the
 import contextlib
 import dataclasses
 import itertools
-import sys
-import warnings
 import weakref
 from typing import Any
 
@@ -16,16 +14,18 @@ import keras
 
 from shrink.automatic import cache
 from shrink.automatic.batches import BatchShape, bytes_on_device, local_part
+from shrink.automatic.messages import tell, warn
 from shrink.automatic.rescue import Checkpoint
 from shrink.automatic.room import in_use
 from shrink.automatic.routes import Request, Route, find_route
 from shrink.automatic.switch import Settings, settings_in_force
 from shrink.automatic.traced_step import Make, TracedStep
 from shrink.errors import BudgetError, InputError, ShrinkError, first_line, is_out_of_memory
+from shrink.internals import deferred
+from shrink.progress import progress
 from shrink.runtime.feeding.rows import joined
 from shrink.runtime.memory import donation
 from shrink.runtime.model import has_own_step
-from shrink.runtime.outgrown import ShrinkWarning
 from shrink.runtime.plan import StepKind
 
 _MOST_RETRIES = 3
@@ -73,7 +73,8 @@ class PlannedSteps:
         while step.route is not None and step.in_use is None:
             checkpoint = Checkpoint(self._model, self._kind, step.route.stand_in)
             try:
-                with checkpoint.watching():
+                # Validation's traces count towards TensorFlow's warning about retracing.
+                with checkpoint.watching(), deferred.outside_traces(), progress(False):
                     result = step([batch])
             except Exception as error:
                 if not (is_out_of_memory(error) and checkpoint.is_whole):
@@ -91,7 +92,7 @@ class PlannedSteps:
             if (retries := retries + 1) > _MOST_RETRIES:
                 raise failure
             if settings.options.verbose:
-                print("shrink: The step ran out of memory. Planning tighter.", file=sys.stderr)
+                tell("The step ran out of memory. Planning tighter.")
             step = self._new_step(dataclasses.replace(request, failed=route))
         return step([batch])
 
@@ -131,7 +132,7 @@ class PlannedSteps:
         if step.route and not step.route.stand_in and is_as_traced:
             with contextlib.suppress(BudgetError):  # the step may well go on working
                 return self._new_step(request)
-        _warn(f"Other tensors have taken memory that the plan of '{self._model.name}' counts on.")
+        warn(f"Other tensors have taken memory that the plan of '{self._model.name}' counts on.")
         return step
 
     def _new_step(self, request: Request) -> TracedStep:
@@ -143,7 +144,7 @@ class PlannedSteps:
             if is_refusal or request.failed or is_out_of_memory(error):
                 raise
             cause = error if isinstance(error, InputError) else first_line(error)
-            _warn(f"'{self._model.name}' runs with no plan, and may not fit. {cause}")
+            warn(f"'{self._model.name}' runs with no plan, and may not fit. {cause}")
             self._is_unplannable = True
             return self._plain_step()
         _announced.add(self._model)
@@ -162,7 +163,3 @@ class PlannedSteps:
 
 def _is_current(route: Route | None) -> bool:
     return route is None or route.stand_in is None or route.stand_in.is_current
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, ShrinkWarning, stacklevel=2)

@@ -105,8 +105,10 @@ def _patch(keras: ModuleType) -> None:
         def hook(original: Any, /, *args: Any, **kwargs: Any) -> Any:
             if settings_in_force() is None:
                 return original(*args, **kwargs)
-            _state.has_seen_a_model = True
-            return getattr(importlib.import_module(_HOOKS), name)(original, *args, **kwargs)
+            _state.has_seen_a_model |= name.endswith("_function")
+            return getattr(importlib.import_module(_HOOKS), name.lstrip("_"))(
+                original, *args, **kwargs
+            )
 
         return hook
 

@@ -73,7 +73,9 @@ def estimate_step(
     if kind == "predict":
         specs = keras.utils.unpack_x_y_sample_weight(specs)[:1]
     # A function that is new each time keeps TensorFlow from warning about retracing.
-    step = tf.function(_Step(getattr(model, f"{kind}_step")), autograph=False, jit_compile=profile.xla)
+    step = tf.function(
+        _Step(getattr(model, f"{kind}_step")), autograph=False, jit_compile=profile.xla
+    )
     with (
         tracing_step(model) as optimizers,
         for_kernels_that_unfold(profile.unfolds),

@@ -46,6 +46,21 @@ def deferred_weights() -> Iterator[None]:
         _deferring.reset(token)
 
 
+@contextlib.contextmanager
+def outside_traces() -> Iterator[None]:
+    """Keras's variables are made eagerly. A `tf.function` that makes one is traced a second time."""
+
+    def create(next_creator: Callable[..., Any], **kwargs: Any) -> Any:
+        is_keras = _keras_variable_behind(kwargs.get("initial_value")) is not None
+        if not is_keras or tf.distribute.has_strategy():
+            return next_creator(**kwargs)
+        with tf.init_scope():
+            return resource_variable_ops.default_variable_creator_v2(None, **kwargs)
+
+    with tf.variable_creator_scope(create):
+        yield
+
+
 def is_deferring() -> bool:
     return _deferring.get()
 

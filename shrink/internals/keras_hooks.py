@@ -19,6 +19,7 @@ from keras.src.backend.tensorflow import trainer
 from keras.src.random import seed_generator
 from keras.src.trainers.data_adapters.array_data_adapter import ArrayDataAdapter
 
+_DATASET = importlib.import_module("tensorflow.python.data.ops.dataset_ops").DatasetV2
 _PLACES = {
     "make_train_function": keras.Model,
     "make_test_function": keras.Model,
@@ -26,6 +27,8 @@ _PLACES = {
     "get_tf_dataset": ArrayDataAdapter,  # copies whole arrays to the device
     "potentially_ragged_concat": trainer,  # joins predictions there
     "convert_to_np_if_not_ragged": trainer,
+    "_initialize_with_initializer": keras.Variable,  # takes three times the weight's size there
+    "from_tensor_slices": _DATASET,  # copies whole arrays there
 }
 NAMES = tuple(_PLACES)
 _NAME_COUNTS, _SEEDS = "object_name_uids", "global_seed_generator"
@@ -38,10 +41,12 @@ def install(hooks: Mapping[str, Callable[..., Any]]) -> Callable[[], None]:
         owner = _PLACES[name]
         original = getattr(owner, name)
         if name in vars(owner):
-            undo.callback(setattr, owner, name, original)
+            undo.callback(setattr, owner, name, vars(owner)[name])
         else:
             undo.callback(delattr, owner, name)
-        setattr(owner, name, _hooked(original, hook))
+        is_static = isinstance(vars(owner).get(name), staticmethod)
+        call = _hooked(original, hook)
+        setattr(owner, name, staticmethod(call) if is_static else call)
     return undo.close
 
 

@@ -4,6 +4,8 @@ Passes convert its weights from there, one at a time. Only those that the result
 """
 
 import contextlib
+import copy
+from collections.abc import Iterable, Iterator
 
 import keras
 import tensorflow as tf
@@ -40,6 +42,23 @@ def move_to_card(model: keras.Model, original: keras.Model) -> None:
     for variable in (*_variables(model), *_variables(original)):
         if found := moved.get(id(keras_api.storage_of(variable))):
             keras_api.share_storage(variable, found[1])
+
+
+@contextlib.contextmanager
+def copied_to_host(variables: Iterable[keras.Variable]) -> Iterator[None]:
+    """Inside, those that are on a card are copies on the host. What is on the card is untouched."""
+    copies: dict[int, keras.Variable] = {}
+    with contextlib.ExitStack() as undo:
+        for variable in {id(each): each for each in variables}.values():
+            storage = keras_api.storage_of(variable)
+            is_plain = not isinstance(storage, tf.distribute.DistributedValues)
+            if is_plain and "GPU" in storage.device and deferred.has_value(variable):
+                undo.callback(keras_api.share_storage, variable, copy.copy(variable))
+                if copies.setdefault(id(storage), variable) is variable:
+                    with on_host():
+                        deferred.remake(variable)
+                keras_api.share_storage(variable, copies[id(storage)])
+        yield
 
 
 def _variables(model: keras.Model) -> list[keras.Variable]:

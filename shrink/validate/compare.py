@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from shrink.errors import first_line, is_out_of_memory
 from shrink.internals import keras_api, keras_fit
+from shrink.ir.host_weights import copied_to_host
 from shrink.runtime.model import overrides
 from shrink.runtime.optimizers import optimizers_of
 from shrink.validate.probe import Item, Method, Probe, Record
@@ -53,7 +54,11 @@ def compare(original: keras.Model, result: keras.Model, batch: Any, *, room: flo
         stages.append("evaluate")
     if overrides(original, "call") or overrides(original, "predict_step"):
         stages.append("predict")
-    with tf.device("CPU:0"), keras_fit.sparing_loss_and_metrics(original):
+    with (
+        copied_to_host([*original.variables, *result.variables]),  # once, and not at every read
+        tf.device("CPU:0"),
+        keras_fit.sparing_loss_and_metrics(original),
+    ):
         batch = tf.nest.map_structure(lambda a: a if a is None else tf.convert_to_tensor(a), batch)
         for stage in stages:
             try:

@@ -46,7 +46,7 @@ def check_under_a_cap(script, cap, folder, *, same_weights=True):
     assert failed.returncode and ("OOM" in failed.stderr or "parse tensor" in failed.stderr)
     done = run([*SHRINK_RUN, *script], folder / "shrunk", capped(cap))
     assert done.returncode == 0, done.stderr[-3000:]
-    assert "(exact)" in done.stderr and "ShrinkWarning" not in done.stderr
+    assert "(exact)" in done.stderr and "may need more memory" not in done.stderr
     assert "Planning tighter" not in done.stderr
     found = saved_weights(folder / "shrunk") if same_weights else None
     if same_weights:

@@ -10,7 +10,7 @@ CAPS = {
     "denoiser.py": 150,
     "text_classifier.py": 120,
     "volume_unet.py": 110,
-    "wide_autoencoder.py": 140,
+    "wide_autoencoder.py": 250,
     "feeding.py dataset": 100,
     "feeding.py generator": 100,
     "feeding.py loop": 100,

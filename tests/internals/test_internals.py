@@ -17,6 +17,7 @@ from shrink.internals import (
     keras_calls,
     keras_copies,
     keras_fit,
+    keras_hooks,
     keras_io,
     keras_pickle,
     patching,
@@ -499,3 +500,67 @@ def test_the_dtype_in_which_weights_are_read_can_be_told_and_set():
         assert keras_api.autocast_dtype() == weight.value.dtype.name == "float16"
         with keras_api.AutocastScope(None):
             assert keras_api.autocast_dtype() == "" and weight.value.dtype == tf.float32
+
+
+def test_fit_and_predict_run_through_the_hooks_until_they_are_removed(model):
+    called, rows = set(), []
+
+    def hook(name):
+        def call(original, *args):
+            called.add(name)
+            if name == "get_tf_dataset":
+                assert keras.tree.flatten(keras_hooks.arrays_of(args[0]))[0] is x
+                rows.append(
+                    [b.numpy().tolist() for b in original(keras_hooks.over_row_numbers(*args))]
+                )
+            return original(*args)
+
+        return call
+
+    x = np.ones((3, 3))
+    model.compile("sgd", "mse", metrics=["mae"], run_eagerly=True)
+    remove = keras_hooks.install({name: hook(name) for name in keras_hooks.NAMES})
+    try:
+        model.fit(x, x[:, :2], 2, verbose=0, shuffle=False, validation_data=(x, x[:, :2]))
+        model.predict(x, 2, verbose=0)
+        assert len(tf.data.Dataset.from_tensor_slices(x)) == 3
+    finally:
+        remove()
+    assert called == set(keras_hooks.NAMES) and rows == [[[0, 1], [2]]] * 3
+    assert "make_train_function" not in vars(keras.Model)
+    assert len(keras_hooks.compiled_state(model)) == 3
+
+    follower = keras.optimizers.Adam()
+    keras_hooks.share_progress(follower, model.optimizer)
+    model.optimizer.learning_rate = 0.5
+    assert (float(follower.learning_rate), int(follower.iterations)) == (0.5, 2)
+
+
+def test_work_between_two_layers_changes_neither_their_seeds_nor_their_names():
+    def draws():
+        layer = layers.Dense(1)
+        numbers = float(tf.random.uniform(())), float(keras.random.uniform(()))
+        return int(layer.name.partition("_")[2] or 0), layer.kernel_initializer.seed, *numbers
+
+    keras.utils.set_random_seed(0)
+    first, second = draws(), draws()
+    keras.utils.set_random_seed(0)
+    third = draws()
+    with keras_hooks.sparing_seeds_and_names():
+        draws()
+    fourth = draws()
+    assert (third[1:], fourth[1:2]) == (first[1:], second[1:2]) and fourth[0] == third[0] + 1
+    assert fourth[3] == second[3]
+
+
+def test_a_function_that_makes_its_variables_outside_its_trace_is_traced_once():
+    layer, traces = layers.Dense(2, kernel_initializer="ones"), []
+
+    @tf.function(autograph=False)
+    def call():
+        traces.append(None)
+        return layer(X)
+
+    with deferred.outside_traces():
+        np.testing.assert_array_equal(call(), np.full((2, 2), 3))
+    assert len(traces) == 1
