@@ -48,7 +48,7 @@ def deferred_weights() -> Iterator[None]:
 
 @contextlib.contextmanager
 def outside_traces() -> Iterator[None]:
-    """Keras's variables are made eagerly. A `tf.function` that makes one is traced a second time."""
+    """Keras's variables are made eagerly. A `tf.function` that makes one is traced twice."""
 
     def create(next_creator: Callable[..., Any], **kwargs: Any) -> Any:
         is_keras = _keras_variable_behind(kwargs.get("initial_value")) is not None
