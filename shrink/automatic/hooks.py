@@ -20,7 +20,7 @@ from shrink.runtime.model import Rewritten
 from shrink.runtime.plan import StepKind
 
 _LARGE_WEIGHT_BYTES = 2**26
-_COPIES = 4  # an initializer holds three at once, and the pool has holes
+_LARGE_SHARE = 1 / 16  # of the pool
 
 
 def _make_function(kind: StepKind, original: Any, model: keras.Model, force: bool = False) -> Any:
@@ -54,7 +54,7 @@ def from_tensor_slices(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def initialize_with_initializer(original: Any, variable: keras.Variable, initializer: Any) -> Any:
-    """A weight is drawn on the host if the card might have no room for the temporaries."""
+    """A large weight is drawn on the host. On the card, its temporaries would leave holes."""
 
     def drawn_on_host(*args: Any, **kwargs: Any) -> Any:
         with on_host():
@@ -62,8 +62,8 @@ def initialize_with_initializer(original: Any, variable: keras.Variable, initial
 
     size = variable_bytes(variable)
     is_large = size > _LARGE_WEIGHT_BYTES and card.holds_gpu()
-    is_tight = is_large and _COPIES * size > card.own_pool_bytes() - card.allocated_bytes()
-    return original(variable, drawn_on_host if is_tight else initializer)
+    is_large = is_large and size > _LARGE_SHARE * card.own_pool_bytes()
+    return original(variable, drawn_on_host if is_large else initializer)
 
 
 def potentially_ragged_concat(original: Any, parts: list[Any]) -> Any:

@@ -12,6 +12,7 @@ import tensorflow as tf
 from shrink.automatic.lossy import StandIn
 from shrink.internals import deferred, keras_api, keras_fit
 from shrink.ir.assemble import optimizer_apply
+from shrink.ir.host_weights import put_back
 from shrink.runtime.memory import donation
 from shrink.runtime.memory.allowance import variable_bytes
 from shrink.runtime.optimizers import optimizers_of
@@ -65,15 +66,14 @@ class Checkpoint:
 
     def restore(self) -> None:
         """Variables that the step made get their first values."""
-        for variable, value in self._values.values():
-            variable.assign(value)
-        for variable in self._model.metrics_variables:
-            if id(variable) not in self._values:
-                variable.assign(np.zeros(variable.shape, variable.dtype))
+        values = list(self._values.values())
+        sums = (v for v in self._model.metrics_variables if id(v) not in self._values)
+        values += [(variable, np.zeros(variable.shape, variable.dtype)) for variable in sums]
         for optimizer in (each for each in self._unbuilt if each.built):
             with self._model.distribute_strategy.scope(), deferred.deferred_weights():
                 fresh = keras_fit.copy_optimizer_settings(optimizer)
                 fresh.build(keras_fit.optimized_variables(optimizer))
             for variable, first in zip(optimizer.variables, fresh.variables, strict=True):
                 if id(variable) not in self._values:
-                    variable.assign(deferred.value_on_host(first))
+                    values.append((variable, deferred.value_on_host(first)))
+        put_back(values)

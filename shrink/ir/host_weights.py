@@ -5,9 +5,11 @@ Passes convert its weights from there, one at a time. Only those that the result
 
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator
+import gc
+from collections.abc import Iterable, Iterator, Sequence
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from shrink import card
@@ -51,14 +53,39 @@ def copied_to_host(variables: Iterable[keras.Variable]) -> Iterator[None]:
     with contextlib.ExitStack() as undo:
         for variable in {id(each): each for each in variables}.values():
             storage = keras_api.storage_of(variable)
-            is_plain = not isinstance(storage, tf.distribute.DistributedValues)
-            if is_plain and "GPU" in storage.device and deferred.has_value(variable):
+            if _is_on_card(variable):
                 undo.callback(keras_api.share_storage, variable, copy.copy(variable))
                 if copies.setdefault(id(storage), variable) is variable:
                     with on_host():
                         deferred.remake(variable)
                 keras_api.share_storage(variable, copies[id(storage)])
         yield
+
+
+def put_back(values: Sequence[tuple[keras.Variable, np.ndarray]]) -> None:
+    """Assign values from the host. On a card, all the variables first give up their memory.
+
+    A trial can leave them in the middle of the pool, where they split the block that XLA needs.
+    """
+    on_card = {id(keras_api.storage_of(v)): (v, value) for v, value in values if _is_on_card(v)}
+    if on_card:
+        gc.collect()
+    for is_empty in (True, False):
+        for variable, value in on_card.values():
+            storage = keras_api.storage_of(variable)
+            with tf.device(storage.device):
+                tensor = tf.constant([] if is_empty else value, storage.dtype)
+                tf.raw_ops.AssignVariableOp(resource=storage.handle, value=tensor)
+    for variable, value in values:
+        if not _is_on_card(variable):
+            variable.assign(value)
+
+
+def _is_on_card(variable: keras.Variable) -> bool:
+    """On one card, and with a value there."""
+    storage = keras_api.storage_of(variable)
+    is_plain = not isinstance(storage, tf.distribute.DistributedValues)
+    return is_plain and "GPU" in storage.device and deferred.has_value(variable)
 
 
 def _variables(model: keras.Model) -> list[keras.Variable]:

@@ -13,6 +13,7 @@ from shrink.errors import ShrinkError, first_line
 from shrink.internals import hub, keras_api
 from shrink.internals.keras_api import set_own_trainable
 from shrink.ir.data import Data
+from shrink.ir.host_weights import put_back
 from shrink.ir.workload import Workload
 from shrink.quality import scoring
 from shrink.runtime.memory import donation
@@ -73,14 +74,13 @@ class SavedWeights:
         self._saved = [(variable, variable.numpy()) for variable in variables]
 
     def restore(self) -> None:
-        for variable, value in self._saved:
-            try:
-                variable.assign(value)
-            except tf.errors.OpError as error:  # no caller may take this for a failed trial
-                raise ShrinkError(
-                    f"'{variable.path}' could not be put back after a trial: {first_line(error)} "
-                    "Do not train this model. Build or load it again."
-                ) from None
+        try:
+            put_back(self._saved)
+        except tf.errors.OpError as error:  # no caller may take this for a failed trial
+            raise ShrinkError(
+                f"The weights could not be put back after a trial: {first_line(error)} "
+                "Do not train this model. Build or load it again."
+            ) from None
 
 
 def may_change(variables: Iterable[keras.Variable]) -> list[keras.Variable]:
