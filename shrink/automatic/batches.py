@@ -76,6 +76,8 @@ def as_data(model: keras.Model, batch: Any) -> LoadedData:
     contents = keras.tree.map_structure(array, batch)
     if not has_own_step(model):
         contents = keras.utils.unpack_x_y_sample_weight(contents)
+        if any(leaf is None for leaf in keras.tree.flatten(contents[0])):
+            raise InputError("Its batches leave out an optional input.")
     return LoadedData(contents, BatchShape.of(batch).rows, [])
 
 

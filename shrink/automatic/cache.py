@@ -30,11 +30,6 @@ def store(key: str, decision: Decision) -> None:
             os.replace(draft, path)
 
 
-def forget(key: str) -> None:
-    with contextlib.suppress(OSError):
-        _path(key).unlink()
-
-
 def _path(key: str) -> Path:
     return platformdirs.user_cache_path("shrink") / f"{key}.plan"
 

@@ -22,6 +22,7 @@ class Decision:
     plain_bytes: int = 0  # the peak with no pass
     slowdown: float | None = None
     warnings: tuple[str, ...] = ()
+    digest: str | None = None  # of the traced step, once the cache has it
     is_final: bool = False  # its limit was lowered on purpose, so more room calls for no new plan
 
     @property

@@ -10,13 +10,15 @@ import scipy.sparse
 import tensorflow as tf
 
 from shrink import card
+from shrink.automatic.freezing import was_frozen_since_its_trace
+from shrink.automatic.messages import warn
 from shrink.automatic.steps import PlannedSteps
 from shrink.internals import keras_hooks
 from shrink.ir.host_weights import on_host
 from shrink.runtime.feeding.host_arrays import HostArrays, are_host_arrays
 from shrink.runtime.feeding.rows import concatenated
 from shrink.runtime.memory.allowance import variable_bytes
-from shrink.runtime.model import Rewritten
+from shrink.runtime.model import Rewritten, is_lent
 from shrink.runtime.plan import StepKind
 
 _LARGE_WEIGHT_BYTES = 2**26
@@ -24,10 +26,16 @@ _LARGE_SHARE = 1 / 16  # of the pool
 
 
 def _make_function(kind: StepKind, original: Any, model: keras.Model, force: bool = False) -> Any:
-    if isinstance(model, Rewritten):  # it has its own plan
+    if isinstance(model, Rewritten) and not is_lent(model):  # it has its own plan
         return original(model, force)
     name = f"{kind}_function"
     if force or not isinstance(getattr(model, name), PlannedSteps):
+        if kind == "train" and not force and was_frozen_since_its_trace(model):
+            warn(
+                f"'{model.name}' trains with no plan, and may not fit. Layers were frozen or "
+                "unfrozen after it last trained, which a new plan would heed. Compile it again."
+            )
+            return model.train_function
         setattr(model, name, PlannedSteps(model, kind, original))
     return getattr(model, name)
 

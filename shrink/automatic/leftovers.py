@@ -7,6 +7,7 @@ import traceback
 import keras
 
 from shrink import process_memory
+from shrink.automatic.freezing import was_frozen_since_its_trace
 from shrink.automatic.steps import PlannedSteps
 from shrink.errors import is_out_of_memory
 from shrink.internals import tf_api
@@ -25,7 +26,8 @@ def clear_up() -> None:
         is_new = any(each and not isinstance(each, PlannedSteps) for each in functions)
         if is_new and not isinstance(model, Rewritten):
             donation.check_weights(model, refuse=False)
-            process_memory.release_traces(model)
+            if not was_frozen_since_its_trace(model):
+                process_memory.release_traces(model)
     # A notebook keeps the last error, whose frames hold the model and the data's copy.
     error = getattr(sys, "last_value", None)
     if error is not None and is_out_of_memory(error):

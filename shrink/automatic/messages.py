@@ -28,10 +28,11 @@ def warn(message: str) -> None:
 
 def outcome(found: Decision, kind: StepKind, rows: int, budget: int) -> str:
     step = f"an estimated {format_size(found.peak_bytes)} to {VERBS[kind]} at batch size {rows}"
+    source = " (cached)" if found.digest else ""
     if not found.passes:
-        return f"fits {format_size(budget)} as it is: {step}"
+        return f"fits {format_size(budget)} as it is: {step}{source}"
     time = f", at {found.slowdown:.2f} times the step time" if found.slowdown else ""
     return (
         f"fits {format_size(budget)} with {', '.join(found.passes)} ({found.tier}): {step}, "
-        f"down from {format_size(found.plain_bytes)}{time}"
+        f"down from {format_size(found.plain_bytes)}{time}{source}"
     )

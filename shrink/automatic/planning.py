@@ -57,8 +57,8 @@ def plan_training(
 class ForwardPlanner:
     """For `evaluate` and `predict`, which must not be refused because training would not fit.
 
-    The forward step is estimated as it is, then on ever fewer rows at a time, and last under the
-    exact schedules that were made for training.
+    The forward step is estimated as it is, under the model's training plan, on ever fewer rows at a
+    time, and last under other exact schedules that were made for training.
     """
 
     def __init__(
@@ -70,10 +70,11 @@ class ForwardPlanner:
         self._workload = on_one_device(undistributed, self._job.workload)
         self._estimate = functools.cache(self._estimated)
 
-    def decide(self) -> Decision:
+    def decide(self, training: Decision | None) -> Decision:
+        """`training` is a plan that was validated on such batches."""
         rows = self._workload.batch_size
         tried = [self._decision(Schedule(), rows)]
-        options = self._options_in_turn()
+        options = self._options_in_turn(training)
         while tried[-1].peak_bytes > self._room.limit:
             if (found := next(options, None)) is None:
                 raise self._refusal(min(each.peak_bytes for each in tried))
@@ -98,8 +99,14 @@ class ForwardPlanner:
             plain_bytes=plain.peak_bytes,
         )
 
-    def _options_in_turn(self) -> Iterator[Decision]:
+    def _options_in_turn(self, training: Decision | None) -> Iterator[Decision]:
         workload, rows = self._workload, self._workload.batch_size
+        if training and training.tier == "exact" and training.passes:
+            most = training.predict_rows if self._kind == "predict" else None
+            is_split = most and workload.replicas == 1
+            yield self._decision(
+                training.schedule, min(rows, most or rows) if is_split else rows, *training.passes
+            )
         manager = on_one_device(PassManager, workload, self._options)
         is_free = workload.replicas == 1 and not workload.model.inputs[0].shape[0]
         on_host = is_free and self._kind == "predict"
@@ -158,7 +165,7 @@ class ForwardPlanner:
 
 def _copy_of(model: keras.Model) -> keras.Model:
     """Planning drops and makes traced steps, and the script's `fit` is in the middle of its own."""
-    return model if plan_of(model) else keras_api.shallow_copy(model, type(model))
+    return keras_api.shallow_copy(model, type(model))
 
 
 def _with_batch(options: Options, model: keras.Model, batch: Any, room: Room) -> Options:

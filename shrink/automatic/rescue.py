@@ -9,7 +9,6 @@ import numpy as np
 import psutil
 import tensorflow as tf
 
-from shrink.automatic.lossy import StandIn
 from shrink.internals import deferred, keras_api, keras_fit
 from shrink.ir.assemble import optimizer_apply
 from shrink.ir.host_weights import put_back
@@ -24,8 +23,7 @@ _HOST_SHARE = 0.5  # of the host's free memory, which a copy may take
 class Checkpoint:
     """A copy on the host of all that one step may change."""
 
-    def __init__(self, model: keras.Model, kind: StepKind, stand_in: StandIn | None) -> None:
-        model = stand_in.model if stand_in else model
+    def __init__(self, model: keras.Model, kind: StepKind) -> None:
         self._model, self._kind = model, kind
         self._values: dict[int, tuple[keras.Variable, np.ndarray]] = {}
         self._unbuilt: list[keras.Optimizer] = []

@@ -10,6 +10,7 @@ import keras
 import psutil
 
 from shrink import card, process_memory
+from shrink.automatic import lossy
 from shrink.automatic.batches import bytes_on_device
 from shrink.automatic.switch import Settings
 from shrink.estimator.profiles import default_reserve
@@ -53,7 +54,7 @@ def room_for(model: keras.Model, kind: StepKind, batch: Any, settings: Settings)
     if reserve is None:
         reserve = default_reserve("gpu" if card.holds_gpu() else "cpu", budget, gpu)
     if kind == "train":
-        own = process_memory.own_bytes(model)
+        own = process_memory.own_bytes(model) + lossy.eight_bit_bytes(model)
     else:
         weights = filter(deferred.has_value, model.variables)
         own = sum(variable_bytes(weight) for weight in weights if not is_on_host(weight))

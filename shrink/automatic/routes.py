@@ -8,19 +8,19 @@ import keras
 import tensorflow as tf
 
 from shrink import card
-from shrink.automatic import cache, lossy, messages
+from shrink.automatic import cache, lossy
 from shrink.automatic.batches import BatchShape
 from shrink.automatic.decision import Decision
 from shrink.automatic.fingerprint import fingerprint
+from shrink.automatic.freezing import Frozen
 from shrink.automatic.room import Room, room_for
 from shrink.automatic.switch import Settings
 from shrink.errors import BudgetError, InputError
-from shrink.internals import deferred, keras_api, keras_hooks
+from shrink.internals import keras_hooks
 from shrink.ir.host_weights import waits_on_host
 from shrink.options import Options, Say
 from shrink.progress import transient_progress
 from shrink.runtime.memory import growth
-from shrink.runtime.model import has_own_step
 from shrink.runtime.plan import StepKind
 
 _TIGHTER = 0.6  # of the working memory, after a step has run out of it or a batch has grown
@@ -42,43 +42,48 @@ class Route:
         peak = found.resident_bytes + times * max(found.peak_bytes - found.resident_bytes, 1)
         return times == 1 or peak <= min(found.limit, self.room.limit)
 
+    @property
+    def is_current(self) -> bool:
+        return self.stand_in is None or self.stand_in.is_current
+
 
 @dataclass(frozen=True)
 class Request:
     model: keras.Model
     kind: StepKind
     batch: Any  # one device's
+    shape: BatchShape
+    frozen: Frozen
     settings: Settings
-    is_quiet: bool  # a model that fits is not worth another line
-    failed: Route | None = None  # whose first step ran out of memory
-    outgrown: Route | None = None
+    earlier: Route | None = None  # that the batch has outgrown, or whose first step has failed
+    has_failed: bool = False
+    training: Route | None = None  # for `evaluate` and `predict`: how the model trains
+    may_be_cached: bool = True
 
 
 def find_route(request: Request) -> Route:
     model, kind, settings = request.model, request.kind, request.settings
-    if model.run_eagerly:
-        raise InputError("It is compiled with run_eagerly, whose memory cannot be foreseen.")
-    if card.holds_gpu() and waits_on_host(model):
-        raise InputError("Its weights were placed on the CPU.")
-    with deferred.outside_traces():
-        _build(model, kind, request.batch)
-    earlier = request.failed or request.outgrown
-    if kind == "train" and not (earlier and earlier.stand_in):
+    if model.run_eagerly or tf.config.functions_run_eagerly():
+        raise InputError("It runs eagerly (run_eagerly), so its memory cannot be foreseen.")
+    if kind == "train":
         lossy.bring_back(model)
+    stand_in = request.training and request.training.stand_in
+    if card.holds_gpu() and not stand_in and waits_on_host(model):
+        raise InputError("Its weights were placed on the CPU.")
     with keras_hooks.sparing_seeds_and_names():
-        shape, room = BatchShape.of(request.batch), room_for(model, kind, request.batch, settings)
+        room = room_for(stand_in.model if stand_in else model, kind, request.batch, settings)
         gpu = room.gpu and (room.gpu.name, room.gpu.total_bytes, room.gpu.capability)
         replicas = model.distribute_strategy.num_replicas_in_sync
-        key = fingerprint(model, kind, shape, settings, gpu, replicas)
-        known = None if request.failed else cache.load(key)
-        if known and _still_holds(known, room):
-            _announce(request, known, room, " (cached)")
-            return Route(shape, known, room)
+        key = fingerprint(model, kind, request.shape, settings, gpu, replicas)
+        if request.may_be_cached and not (request.has_failed or stand_in):
+            known = cache.load(key)
+            if known and _still_holds(known, room):
+                return Route(request.shape, known, room, key)
         with transient_progress(settings.options.verbose) as say:
-            decision, stand_in = _planned(request, room, say)
-    _announce(request, decision, room)
-    is_kept = stand_in is None and decision.tier != "structural"  # the gate must see the weights
-    return Route(shape, decision, room, key if is_kept else None, stand_in)
+            route = _planned(request, room, say)
+    # The quality gate must see the weights.
+    is_kept = route.stand_in is None and route.decision.tier != "structural"
+    return dataclasses.replace(route, room=room, key=key if is_kept else None)
 
 
 def _still_holds(known: Decision, room: Room) -> bool:
@@ -89,81 +94,49 @@ def _still_holds(known: Decision, room: Room) -> bool:
     return not card.holds_gpu() or growth.claim_block(known.peak_bytes - known.resident_bytes)
 
 
-def _planned(request: Request, room: Room, say: Say) -> tuple[Decision, lossy.StandIn | None]:
-    earlier, options = request.failed or request.outgrown, request.settings.options
-    if earlier and (request.failed or earlier.decision.passes):
-        found = earlier.decision
-        ceiling = min(found.peak_bytes, room.limit) if request.failed else room.limit
-        tight = found.resident_bytes + _TIGHTER * (ceiling - found.resident_bytes)
-        # A little room for longer batches is not worth fewer bits.
-        gentle = options if request.failed else dataclasses.replace(options, allow=found.tier)
-        try:
-            return _final(_within(request, room.within(tight), gentle, say))
-        except BudgetError as error:
-            if request.failed:
-                least = room.within(tight).limit + error.smallest_bytes - room.budget
-                if least >= found.peak_bytes:
-                    raise
-                return _final(_within(request, room.within(least), options, say))
-    return _within(request, room, options, say)
+def _planned(request: Request, room: Room, say: Say) -> Route:
+    """After a failure the plan is tighter. After a longer batch, it leaves room for the next."""
+    earlier, options = request.earlier and request.earlier.decision, request.settings.options
+    if not earlier or not (request.has_failed or earlier.passes):
+        return _within(request, room, options, say)
+    ceiling = min(earlier.peak_bytes, room.limit) if request.has_failed else room.limit
+    tight = room.within(earlier.resident_bytes + _TIGHTER * (ceiling - earlier.resident_bytes))
+    # A little room for longer batches is not worth fewer bits.
+    gentle = options if request.has_failed else dataclasses.replace(options, allow=earlier.tier)
+    try:
+        route = _within(request, tight, gentle, say)
+    except BudgetError as error:
+        least = tight.limit + error.smallest_bytes - room.budget
+        if request.has_failed and least >= earlier.peak_bytes:
+            raise
+        route = _within(request, room.within(least) if request.has_failed else room, options, say)
+    return dataclasses.replace(route, decision=dataclasses.replace(route.decision, is_final=True))
 
 
-def _final(found: tuple[Decision, lossy.StandIn | None]) -> tuple[Decision, lossy.StandIn | None]:
-    return dataclasses.replace(found[0], is_final=True), found[1]
-
-
-def _within(
-    request: Request, room: Room, options: Options, say: Say
-) -> tuple[Decision, lossy.StandIn | None]:
+def _within(request: Request, room: Room, options: Options, say: Say) -> Route:
     from shrink.automatic import planning  # a restart needs none of the pipeline
 
-    model, batch, earlier = request.model, request.batch, request.failed or request.outgrown
-    source = earlier.stand_in.model if earlier and earlier.stand_in else model
+    model, batch, training = request.model, request.batch, request.training
     if request.kind != "train":
-        planner = planning.ForwardPlanner(model, request.kind, batch, room, options, say)
-        return planner.decide(), None
-    decision, result = planning.plan_training(source, batch, room, options, say)
+        stand_in = training.stand_in if training else None
+        source = stand_in.model if stand_in else model
+        planner = planning.ForwardPlanner(source, request.kind, batch, room, options, say)
+        is_alike = training is not None and training.covers(request.shape)
+        decision = planner.decide(training.decision if training and is_alike else None)
+        return Route(request.shape, decision, room, stand_in=stand_in)
+    options = lossy.sparing_moments(model, options)
+    decision, result = planning.plan_training(model, batch, room, options, say)
     if decision.tier == "structural":
         lossy.take_architecture(model, result)
         del result
         options = dataclasses.replace(options, allow="approximate")
         after, result = planning.plan_training(model, batch, room, options, say)
-        passes = tuple(dict.fromkeys((*decision.passes, *after.passes)))
-        notes = (*decision.warnings, *after.warnings)
         decision = dataclasses.replace(
             after,
-            passes=passes,
+            passes=tuple(dict.fromkeys((*decision.passes, *after.passes))),
             tier="structural",
             plain_bytes=decision.plain_bytes,
-            warnings=notes,
+            warnings=(*decision.warnings, *after.warnings),
         )
-    needs_stand_in = lossy.needs_stand_in(model, result)
-    return decision, lossy.StandIn(model, result) if needs_stand_in else None
-
-
-def _build(model: keras.Model, kind: StepKind, batch: Any) -> None:
-    """Make the weights that Keras would make in the first step, with the same seeds."""
-    layers = keras_api.all_layers(model)
-    if kind != "predict" and has_own_step(model):
-        if not all(layer.built for layer in layers[1:]):
-            specs = keras.tree.map_structure(_spec, batch)
-            step = getattr(model, f"{kind}_step")
-            tf.function(lambda data: step(data), autograph=False).get_concrete_function(specs)
-    elif not keras_api.functional(model) and not all(layer.built for layer in layers):
-        x = keras.tree.map_structure(_spec, keras.utils.unpack_x_y_sample_weight(batch)[0])
-        mode = {"training": kind == "train"} if keras_api.takes_training(model) else {}
-        tf.function(lambda x: model(x, **mode), autograph=False).get_concrete_function(x)
-
-
-def _spec(leaf: Any) -> Any:
-    return None if leaf is None else tf.type_spec_from_value(leaf)
-
-
-def _announce(request: Request, found: Decision, room: Room, source: str = "") -> None:
-    for warning in found.warnings:
-        messages.warn(warning)
-    if request.settings.options.verbose and (found.passes or not request.is_quiet):
-        model = request.model
-        rows = BatchShape.of(request.batch).rows * model.distribute_strategy.num_replicas_in_sync
-        line = messages.outcome(found, request.kind, rows, room.budget)
-        messages.tell(f"'{model.name}' {line}{source}.")
+    stand_in = lossy.StandIn(model, result) if lossy.needs_stand_in(model, result) else None
+    return Route(request.shape, decision, room, stand_in=stand_in)

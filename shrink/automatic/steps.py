@@ -8,29 +8,41 @@ import contextlib
 import dataclasses
 import itertools
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import keras
+import tensorflow as tf
 
-from shrink.automatic import cache
+from shrink.automatic import cache, lossy, messages
 from shrink.automatic.batches import BatchShape, bytes_on_device, local_part
-from shrink.automatic.messages import tell, warn
+from shrink.automatic.building import build
+from shrink.automatic.freezing import Frozen, KerasTraces
 from shrink.automatic.rescue import Checkpoint
 from shrink.automatic.room import in_use
 from shrink.automatic.routes import Request, Route, find_route
 from shrink.automatic.switch import Settings, settings_in_force
-from shrink.automatic.traced_step import Make, TracedStep
+from shrink.automatic.traced_step import Make, OtherStepError, TracedStep, one_at_a_time
 from shrink.errors import BudgetError, InputError, ShrinkError, first_line, is_out_of_memory
-from shrink.internals import deferred
 from shrink.progress import progress
 from shrink.runtime.feeding.rows import joined
 from shrink.runtime.memory import donation
-from shrink.runtime.model import has_own_step
-from shrink.runtime.plan import StepKind
+from shrink.runtime.plan import Schedule, StepKind
 
 _MOST_RETRIES = 3
 _MOST_ROUTES = 8
+_ITERATORS = (tf.data.Iterator, tf.distribute.DistributedIterator)
 _announced = weakref.WeakSet[keras.Model]()
+
+
+@dataclass(eq=False)
+class _RouteInUse:
+    route: Route
+    step: TracedStep
+    in_use: int | None = None  # on the device after its first step
+
+    def serves(self, request: Request) -> bool:
+        return self.step.frozen == request.frozen and self.route.covers(request.shape)
 
 
 class PlannedSteps:
@@ -39,127 +51,158 @@ class PlannedSteps:
     def __init__(self, model: keras.Model, kind: StepKind, make: Make) -> None:
         self._model, self._kind, self._make = model, kind, make
         self._settings: Settings | None = None
-        self._steps: list[TracedStep] = []
-        self._plain: TracedStep | None = None
+        self._routes: list[_RouteInUse] = []
+        self._plain: dict[Frozen, TracedStep] = {}
+        self._traces = KerasTraces(model)
         self._is_unplannable = False
 
     def __call__(self, batches: Any) -> Any:
         settings = settings_in_force()
         if settings is None:
-            return self._plain_step().as_keras(batches)
+            return self._plain_step(self._traces.latest if self._routes else None).as_keras(batches)
         if settings != self._settings:
-            self._settings, self._steps, self._is_unplannable = settings, [], False
+            self._settings, self._routes, self._is_unplannable = settings, [], False
         donation.refuse_if_lost(self._model)
-        if self._is_unplannable:
-            return self._plain_step()(batches)
         count = None if self._kind == "predict" else self._model.steps_per_execution
         taken = list(itertools.islice(batches, count))
         if not taken:
             raise StopIteration
-        if len(taken) == 1:
-            return self._run(taken[0], settings)
-        results = [self._run(batch, settings) for batch in taken]
+        is_one_trace = count != 1 and isinstance(batches, _ITERATORS)
+        results = [self._run(batch, settings, is_one_trace) for batch in taken]
         return joined(results) if self._kind == "predict" else results[-1]
 
-    def _plain_step(self) -> TracedStep:
-        self._plain = self._plain or TracedStep(self._model, self._kind, self._make, None)
-        return self._plain
+    def _plain_step(self, frozen: Frozen | None) -> TracedStep:
+        frozen = frozen or next(reversed(self._plain), None) or Frozen(self._model)
+        if self._kind == "train":
+            lossy.leave_eight_bits(self._model)
+        if frozen not in self._plain:
+            step = TracedStep(self._model, self._kind, self._make, Schedule(), frozen)
+            self._plain[frozen] = step
+        return self._plain[frozen]
 
-    def _run(self, batch: Any, settings: Settings) -> Any:
+    def _run(self, batch: Any, settings: Settings, is_one_trace: bool) -> Any:
         local = local_part(self._model, batch)
-        request = Request(self._model, self._kind, local, settings, self._model in _announced)
-        step = self._step_for(request)
-        retries = 0
-        while step.route is not None and step.in_use is None:
-            checkpoint = Checkpoint(self._model, self._kind, step.route.stand_in)
+        shape = BatchShape.of(local)
+        if not (self._routes or self._is_unplannable or self._model.run_eagerly):
+            with one_at_a_time, contextlib.suppress(Exception):  # the step raises it again
+                build(self._model, self._kind, local)
+        frozen = self._traces.frozen_for(shape, is_one_trace=is_one_trace)
+        request = Request(self._model, self._kind, local, shape, frozen, settings)
+        found, retries = None if self._is_unplannable else self._route_for(request), 0
+        while found is not None and found.in_use is None:
             try:
-                # Validation's traces count towards TensorFlow's warning about retracing.
-                with checkpoint.watching(), deferred.outside_traces(), progress(False):
-                    result = step([batch])
-            except Exception as error:
-                if not (is_out_of_memory(error) and checkpoint.is_whole):
-                    raise
-                self._steps.remove(step)
-                route, failure = step.route, error.with_traceback(None)
-            else:
-                step.in_use = in_use() - bytes_on_device(local)
-                if step.route.key:
-                    cache.store(step.route.key, step.route.decision)
-                return result
-            del step  # its trace holds constants
-            checkpoint.restore()
-            del checkpoint
-            if (retries := retries + 1) > _MOST_RETRIES:
-                raise failure
-            if settings.options.verbose:
-                tell("The step ran out of memory. Planning tighter.")
-            step = self._new_step(dataclasses.replace(request, failed=route))
-        return step([batch])
+                return self._first_step(found, batch, request)
+            except OtherStepError:
+                request = dataclasses.replace(request, may_be_cached=False)
+            except _Undone as undone:
+                if (retries := retries + 1) > _MOST_RETRIES:
+                    raise undone.error from None
+                if settings.options.verbose:
+                    messages.tell("The step ran out of memory. Planning tighter.")
+                failed = dataclasses.replace(found.route, stand_in=None)
+                request = dataclasses.replace(request, earlier=failed, has_failed=True)
+            self._routes.remove(found)
+            self._plain.clear()
+            del found  # its trace holds constants
+            found = self._new_route(request)
+        if found is None:
+            return self._plain_step(frozen).run([batch])
+        return found.step.run([batch], found.route.decision.predict_rows)
 
-    def _step_for(self, request: Request) -> TracedStep:
-        shape = BatchShape.of(request.batch)
-        self._steps = [step for step in self._steps if _is_current(step.route)]
-        for step in reversed(self._steps):
-            if step.route and step.route.covers(shape):
-                is_crowded = self._is_crowded(step, request.batch)
-                return self._with_less_room(step, request) if is_crowded else step
-        if route := self._route_of_training(shape):
-            return self._add(dataclasses.replace(route, key=None))
-        outgrown = self._steps[-1].route if self._steps else None
-        return self._new_step(dataclasses.replace(request, outgrown=outgrown))
-
-    def _route_of_training(self, shape: BatchShape) -> Route | None:
-        """It was validated for `evaluate` and `predict` too, unless the step is the user's own."""
-        training = self._model.train_function
-        if self._kind == "train" or not isinstance(training, PlannedSteps):
-            return None
-        if has_own_step(self._model) or training._settings != self._settings:
-            return None
-        routes = (step.route for step in reversed(training._steps))
-        return next((r for r in routes if r and r.covers(shape) and _is_current(r)), None)
-
-    def _is_crowded(self, step: TracedStep, batch: Any) -> bool:
-        """Whether other models or tensors have since taken more than the route has to spare."""
-        if step.route is None or step.in_use is None:
-            return False
-        spare = max(step.route.room.limit - step.route.decision.peak_bytes, 0)
-        return in_use() - bytes_on_device(batch) - step.in_use > spare + step.route.room.slack
-
-    def _with_less_room(self, step: TracedStep, request: Request) -> TracedStep:
-        # A new trace would take the layers as they are frozen now, which Keras's would not.
-        is_as_traced = step.trainable == list(map(id, self._model.trainable_weights))
-        step.in_use = in_use()
-        if step.route and not step.route.stand_in and is_as_traced:
-            with contextlib.suppress(BudgetError):  # the step may well go on working
-                return self._new_step(request)
-        warn(f"Other tensors have taken memory that the plan of '{self._model.name}' counts on.")
-        return step
-
-    def _new_step(self, request: Request) -> TracedStep:
+    def _first_step(self, found: _RouteInUse, batch: Any, request: Request) -> Any:
+        route, step, decision = found.route, found.step, found.route.decision
+        with one_at_a_time, request.frozen.again():
+            checkpoint = Checkpoint(step.model, self._kind)
         try:
-            route = find_route(request)
+            with progress(False):  # validation's traces count towards a warning about retracing
+                result = step.run(
+                    [batch], decision.predict_rows, decision.digest, checkpoint.watching
+                )
+        except Exception as error:
+            if is_out_of_memory(error) and checkpoint.is_whole:
+                checkpoint.restore()
+                raise _Undone(error.with_traceback(None)) from None
+            if decision.digest is not None and step.digest is None:  # it could not be traced
+                raise OtherStepError from error
+            raise
+        found.in_use = in_use() - bytes_on_device(request.batch)
+        if route.key and decision.digest is None:
+            cache.store(route.key, dataclasses.replace(decision, digest=step.digest))
+        for warning in decision.warnings:
+            messages.warn(warning)
+        if request.settings.options.verbose and (decision.passes or self._model not in _announced):
+            rows = request.shape.rows * self._model.distribute_strategy.num_replicas_in_sync
+            line = messages.outcome(decision, self._kind, rows, route.room.budget)
+            messages.tell(f"'{self._model.name}' {line}.")
+        _announced.add(self._model)
+        return result
+
+    def _route_for(self, request: Request) -> _RouteInUse | None:
+        self._routes = [each for each in self._routes if each.route.is_current]
+        if found := next((each for each in self._routes[::-1] if each.serves(request)), None):
+            is_crowded = _is_crowded(found, request.batch)
+            return self._with_less_room(found, request) if is_crowded else found
+        if self._routes:
+            outgrown = dataclasses.replace(self._routes[-1].route, stand_in=None)
+            request = dataclasses.replace(request, earlier=outgrown)
+        if self._kind == "train":  # there is one stand-in at a time
+            self._routes = [each for each in self._routes if not each.route.stand_in]
+        return self._new_route(request)
+
+    def _with_less_room(self, found: _RouteInUse, request: Request) -> _RouteInUse | None:
+        found.in_use = in_use()
+        if not found.route.stand_in:
+            with contextlib.suppress(BudgetError):  # the step may well go on working
+                return self._new_route(request)
+        name = self._model.name
+        messages.warn(f"Other tensors have taken memory that the plan of '{name}' counts on.")
+        return found
+
+    def _new_route(self, request: Request) -> _RouteInUse | None:
+        """None for a model that cannot be planned."""
+        training = self._model.train_function
+        if self._kind != "train" and isinstance(training, PlannedSteps) and training._routes:
+            latest = training._routes[-1].route
+            if training._settings == self._settings and latest.is_current:
+                request = dataclasses.replace(request, training=latest)
+        try:
+            with one_at_a_time, request.frozen.again():
+                route = find_route(request)
         except Exception as error:
             is_refusal = isinstance(error, ShrinkError) and not isinstance(error, InputError)
             donation.refuse_if_lost(self._model)
-            if is_refusal or request.failed or is_out_of_memory(error):
+            if is_refusal or request.has_failed or is_out_of_memory(error):
                 raise
             cause = error if isinstance(error, InputError) else first_line(error)
-            warn(f"'{self._model.name}' runs with no plan, and may not fit. {cause}")
+            messages.warn(f"'{self._model.name}' runs with no plan, and may not fit. {cause}")
             self._is_unplannable = True
-            return self._plain_step()
-        _announced.add(self._model)
-        return self._add(route)
+            return None
+        found = _RouteInUse(route, self._step_for(route, request.frozen))
+        others = (each for each in self._routes if each.route.shape.growth_over(route.shape) > 1)
+        self._routes = [*others, found][-_MOST_ROUTES:]
+        return found
 
-    def _add(self, route: Route) -> TracedStep:
-        """A route that is no different from an earlier one keeps that one's trace."""
-        step = TracedStep(self._model, self._kind, self._make, route)
-        if not route.decision.passes:
-            step.share_trace(self._plain_step())
-        others = [] if route.stand_in else self._steps
-        kept = [s for s in others if s.route and s.route.shape.growth_over(route.shape) > 1]
-        self._steps = [*kept, step][-_MOST_ROUTES:]
-        return step
+    def _step_for(self, route: Route, frozen: Frozen) -> TracedStep:
+        schedule = route.decision.schedule
+        if route.stand_in is None and schedule == Schedule():
+            return self._plain_step(frozen)
+        if route.stand_in is None and self._kind == "train":
+            lossy.leave_eight_bits(self._model)
+        model = route.stand_in.model if route.stand_in else self._model
+        return TracedStep(model, self._kind, self._make, schedule, frozen)
 
 
-def _is_current(route: Route | None) -> bool:
-    return route is None or route.stand_in is None or route.stand_in.is_current
+class _Undone(Exception):
+    """A step ran out of memory, and its model is as it was before."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+def _is_crowded(found: _RouteInUse, batch: Any) -> bool:
+    """Whether other models or tensors have since taken more than the route has to spare."""
+    if found.in_use is None:
+        return False
+    room = found.route.room
+    spare = max(room.limit - found.route.decision.peak_bytes, 0)
+    return in_use() - bytes_on_device(batch) - found.in_use > spare + room.slack

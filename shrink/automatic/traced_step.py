@@ -1,67 +1,94 @@
-"""Keras's own traced step of a model, which follows a route while it runs."""
+"""Keras's own step of a model, traced under one schedule."""
 
 import contextlib
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
-from shrink.automatic.routes import Route
-from shrink.internals import tf_api
+from shrink.automatic.freezing import Frozen
+from shrink.garbage import without_collection
+from shrink.internals import deferred, tf_api, tf_tracing
 from shrink.runtime.analysis.graph import Graph
 from shrink.runtime.feeding.rows import as_tensors, joined, on_host, row_count, sliced
 from shrink.runtime.memory import donation
 from shrink.runtime.model import has_graph, lend_plan
 from shrink.runtime.plan import Plan, Schedule, StepKind
 
-# A model follows one plan at a time, whichever threads use it.
-_locks = weakref.WeakKeyDictionary[keras.Model, threading.RLock]()
+# Planning and tracing change the model's class and Keras's globals for a while.
+one_at_a_time = threading.RLock()
 
 Make = Callable[[keras.Model, bool], Any]  # Keras's own `make_train_function`, or the like
+Block = Callable[[], contextlib.AbstractContextManager[object]]
+
+
+class OtherStepError(Exception):
+    """The traced step is not the one that a cached plan was made for. It has not run."""
 
 
 class TracedStep:
-    """With no route it is wholly Keras's."""
+    """The model follows the schedule only while it is being traced."""
 
-    def __init__(self, model: keras.Model, kind: StepKind, make: Make, route: Route | None) -> None:
-        self.route, self._kind = route, kind
-        self.in_use: int | None = None  # on the device after its first run
-        self.trainable = list(map(id, model.trainable_weights))
-        self._model = route.stand_in.model if route and route.stand_in else model
-        self._is_planned = bool(route and route.decision.passes)
-        self._following: Callable[[], Any] = contextlib.nullcontext
-        if route and not route.stand_in and route.decision.schedule != Schedule():
-            self._following = lend_plan(model, _plan_for(model, route.decision.schedule))
+    def __init__(
+        self, model: keras.Model, kind: StepKind, make: Make, schedule: Schedule, frozen: Frozen
+    ) -> None:
+        self.model, self.schedule, self.frozen, self._kind = model, schedule, frozen, kind
+        self.digest: str | None = None  # of its first trace
+        self._following: Block = contextlib.nullcontext
         name = f"{kind}_function"
-        kept = getattr(self._model, name)
-        try:
-            with self._following():
-                make(self._model, True)
-            self._function = getattr(self._model, name)
-        finally:
-            setattr(self._model, name, kept)
-
-    def __call__(self, batches: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(donation.guarded(self._model))
-            if self._is_planned:
-                stack.enter_context(_locks.setdefault(self._model, threading.RLock()))
-                stack.enter_context(tf_api.without_swapping())
-                stack.enter_context(self._following())
-            return self._predict(batches) if self._kind == "predict" else self._function(batches)
+        with one_at_a_time:
+            if schedule != Schedule():
+                self._following = lend_plan(model, _plan_for(model, schedule))
+            kept = getattr(model, name)
+            try:
+                with self._following():
+                    make(model, True)
+                self._function = getattr(model, name)
+            finally:
+                setattr(model, name, kept)
 
     def as_keras(self, batches: Any) -> Any:
-        return self._function(batches)
+        """For when shrink is off."""
+        with self.frozen.again() if self.digest is None else contextlib.nullcontext():
+            result, self.digest = self._function(batches), self.digest or ""
+        return result
 
-    def share_trace(self, other: "TracedStep") -> None:
-        self._function = other._function
+    def run(
+        self,
+        batches: Any,
+        most_rows: int | None = None,
+        expected: str | None = None,
+        while_tracing: Block = contextlib.nullcontext,
+    ) -> Any:
+        """Raises `OtherStepError` unless the step has the `expected` digest, if one is given."""
 
-    def _predict(self, batches: list[Any]) -> Any:
+        def check() -> None:
+            if expected is not None and self.digest not in (None, expected):
+                raise OtherStepError
+
+        def trace(make_graph: Callable[[], Any]) -> Any:
+            with one_at_a_time, without_collection(), self.frozen.again(), self._following():
+                with while_tracing(), deferred.outside_traces():
+                    graph = make_graph()
+                self.digest = self.digest or tf_tracing.digest_of_shapes(graph)
+            check()
+            return graph
+
+        check()
+        is_planned = self.schedule != Schedule()
+        with (
+            donation.guarded(self.model),
+            tf_api.without_swapping() if is_planned else contextlib.nullcontext(),
+            tf_tracing.around_traces(trace),
+        ):
+            if self._kind == "predict":
+                return self._predict(batches, most_rows)
+            return self._function(batches)
+
+    def _predict(self, batches: list[Any], most: int | None) -> Any:
         """The results stay on the host."""
-        most = self.route and self.route.decision.predict_rows
-        if not most or self._model.distribute_strategy.num_replicas_in_sync > 1:
+        if not most or self.model.distribute_strategy.num_replicas_in_sync > 1:
             return keras.tree.map_structure(on_host, self._function(batches))
         parts = []
         for batch in batches:

@@ -315,27 +315,44 @@ def lend_plan(
     model: keras.Model, plan: Plan
 ) -> Callable[[], contextlib.AbstractContextManager[None]]:
     """Gives blocks within which `model` itself follows `plan`. Outside them it is as it was."""
-    stock = type(model)
-
-    def take_off() -> Runner:
-        object.__setattr__(model, "__class__", stock)
-        return vars(model).pop("_shrink", None)  # type: ignore[no-any-return]
-
     try:
-        planned = type(_planned(model, plan))
+        planned = _lent_subclass(_planned(model, plan).__class__)
     finally:
-        runner = take_off()
+        runner = drop_plan(model)
 
     @contextlib.contextmanager
     def following() -> Iterator[None]:
         try:
-            object.__setattr__(model, "__class__", planned)
             vars(model)["_shrink"] = runner
+            object.__setattr__(model, "__class__", planned)
             yield
         finally:
-            take_off()
+            drop_plan(model)
 
     return following
+
+
+@functools.cache
+def _lent_subclass(planned: Any) -> Any:
+    """Another thread may call `predict` meanwhile, which must not count on the plan."""
+    stock = planned._stock_class
+
+    def as_stock(name: str) -> Any:
+        return lambda self, /, *args, **kwargs: getattr(stock, name)(self, *args, **kwargs)
+
+    names = ("fit", "evaluate", "predict", "make_test_function", "make_predict_function")
+    members = {name: as_stock(name) for name in names}
+    return type(planned.__name__, (planned,), {**members, "_is_lent": True})
+
+
+def is_lent(model: keras.Model) -> bool:
+    return hasattr(type(model), "_is_lent")
+
+
+def drop_plan(model: keras.Model) -> Runner | None:
+    """Give `model` its original class back, in place."""
+    object.__setattr__(model, "__class__", original_class(model))
+    return vars(model).pop("_shrink", None)  # type: ignore[no-any-return]
 
 
 def without_plan(model: keras.Model) -> keras.Model:

@@ -12,6 +12,7 @@ import tensorflow as tf
 from keras import layers
 
 import shrink
+from shrink.automatic import lossy
 from tests.automatic.models import QUIET, X, Y, assert_same_state, auto, build, lines
 from tests.automatic.running import SHRINK_RUN, run
 from tests.helpers import peak_of
@@ -98,6 +99,35 @@ def test_a_generator_loses_no_batch_and_a_longer_one_is_planned_for(capsys):
     assert "as it is" in first and "(exact)" in second
 
 
+def test_a_new_plan_trains_the_layers_that_keras_would(capsys):
+    def train():
+        model = build("sgd")
+        for rows in (8, 16):  # Keras then has a trace for any number of rows
+            model.train_on_batch(X[:rows], Y[:rows])
+        model.layers[0].trainable = False
+        model.train_on_batch(X[:256], Y[:256])
+        model.train_on_batch(X[:8, :4], Y[:8])  # and for this length it makes another
+        return model
+
+    expected = train()
+    with auto():
+        assert_same_state(train(), expected)
+    assert "(exact)" in lines(capsys)[1]
+    with auto(), pytest.warns(shrink.ShrinkWarning, match="frozen or unfrozen"):
+        expected.train_on_batch(X[:256], Y[:256])
+
+
+def test_a_generator_may_predict_with_the_model_that_it_feeds():
+    def batches():
+        while True:
+            yield X[:256], model.predict(X[:256], verbose=0) + 1
+
+    model = build()
+    with auto():
+        history = model.fit(batches(), steps_per_epoch=3, shuffle=False, verbose=0).history
+    assert history["loss"] == [pytest.approx(1, abs=0.2)]
+
+
 def test_prediction_is_planned_though_training_would_not_fit(capsys):
     keras.utils.set_random_seed(0)
     stack = [layers.Dense(64), layers.BatchNormalization(), layers.Flatten(), layers.Dense(1)]
@@ -132,8 +162,8 @@ def test_a_first_step_that_runs_out_of_memory_is_undone_and_planned_tighter(caps
     with auto("100MB"):
         assert model.fit(X, Y, **QUIET).history["loss"] == pytest.approx(logs["loss"], rel=1e-4)
     assert_same_state(model, expected)
-    first, second, third = lines(capsys)
-    assert "as it is" in first and "tighter" in second and "(exact)" in third
+    first, second = lines(capsys)
+    assert "tighter" in first and "(exact)" in second
 
 
 @pytest.mark.slow
@@ -175,10 +205,18 @@ def test_fewer_bits_need_the_flag_and_then_train_the_models_own_weights(tmp_path
         losses = model.fit(x, x, epochs=4, verbose=0, callbacks=[stop]).history["loss"]
     assert "(approximate)" in lines(capsys)[0] and int(model.optimizer.iterations) == 4
     assert losses[0] > losses[2] == pytest.approx(losses[3], rel=1e-5)
+    moments = lossy._in_eight_bits[model.optimizer]
+    with auto("23MB", allow="approximate", **passes):
+        model.train_on_batch(x, x)
+    assert lossy._in_eight_bits[model.optimizer] is moments
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert type(loaded) is keras.Sequential
     assert loaded.evaluate(x, x, verbose=0) == pytest.approx(losses[3], rel=1e-4)
+    with pytest.warns(shrink.ShrinkWarning, match="afresh"):
+        model.train_on_batch(x, x)
+    with auto("24MB", allow="approximate", **passes), pytest.raises(shrink.BudgetError):
+        model.train_on_batch(x, x)  # its float moments would be lost
 
 
 @pytest.mark.slow

@@ -1,3 +1,5 @@
+import os
+
 import keras
 import pytest
 
@@ -7,14 +9,9 @@ from tests.automatic.models import X, Y, assert_same_state, auto, build, lines
 SOURCE = """
 import keras
 
-FACTOR = 2
-
-def widened(x):
-    return keras.ops.tile(x, (1, FACTOR))
-
 class Block(keras.Layer):
     def call(self, x):
-        return keras.ops.sin(widened(x))
+        return keras.ops.sin(x)
 
 x = keras.Input((4,))
 first, second = keras.layers.Dense(4), keras.layers.Dense(4, activation="relu")
@@ -39,6 +36,23 @@ def test_a_model_that_is_built_again_takes_its_plan_from_the_cache(own_cache, ca
     assert not train(budget="1GB")[1] and not train(budget="1GB", rows=8)[1]
 
 
+def test_a_plan_for_other_code_is_not_taken_though_its_key_is_the_same(capsys, monkeypatch):
+    class Repeated(keras.Layer):
+        def call(self, x):
+            copies = keras.ops.repeat(x, int(os.environ["COPIES"]), axis=1)
+            return keras.ops.mean(keras.ops.tanh(copies), axis=1)
+
+    for copies in ("1", "1", "64"):
+        monkeypatch.setenv("COPIES", copies)
+        model = keras.Sequential([keras.Input((16, 4)), keras.layers.Dense(2), Repeated()])
+        model.compile("sgd", "mse")
+        with auto():
+            model.train_on_batch(X, X[:, 0, :2])
+    first, second, third = lines(capsys)
+    assert "as it is" in first and "(cached)" in second
+    assert "(exact)" in third and "(cached)" not in third
+
+
 def test_a_cache_that_cannot_be_written_is_done_without(own_cache, capsys):
     own_cache.parent.write_text("in the way")
     with auto("1GB"):
@@ -59,7 +73,6 @@ def key_of(source):
         ("SGD(0.1)", "SGD(0.2)", True),
         ("class Block", "\n\nclass Block", True),
         ("SGD(0.1)", "SGD(0.1, momentum=0.9)", False),
-        ("FACTOR = 2", "FACTOR = 3", False),
         ("ops.sin", "ops.cos", False),
         ('"relu"', '"gelu"', False),
         ('"mse"', '"mae"', False),

@@ -24,6 +24,7 @@ from shrink.internals import (
     tf_api,
     tf_graphs,
     tf_ops,
+    tf_tracing,
 )
 from tests.helpers import address_of
 
@@ -564,3 +565,21 @@ def test_a_function_that_makes_its_variables_outside_its_trace_is_traced_once():
     with deferred.outside_traces():
         np.testing.assert_array_equal(call(), np.full((2, 2), 3))
     assert len(traces) == 1
+
+
+def test_a_trace_is_seen_before_it_runs_and_its_digest_covers_its_loops():
+    digests = []
+
+    def wrapper(make_graph):
+        digests.append(tf_tracing.digest_of_shapes(graph := make_graph()))
+        return graph
+
+    def looped(copies):
+        def body(total):
+            return [total + tf.reduce_sum(tf.tile(X, (copies, 1)))]
+
+        return tf.function(lambda: tf.while_loop(lambda t: t < 1, body, [0.0]), autograph=False)
+
+    with tf_tracing.around_traces(wrapper):
+        assert [float(looped(copies)()[0]) for copies in (2, 2, 3)] == [12, 12, 18]
+    assert len(digests) == 3 and digests[0] == digests[1] != digests[2]

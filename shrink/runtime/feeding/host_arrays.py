@@ -44,6 +44,8 @@ def _read(array: Any, rows: Indices) -> NDArray[Any]:
         batch = part.astype(_fed_type(part.dtype)).toarray()
     elif hasattr(array, "iloc"):  # as in Keras, a Series is one column
         batch = array.iloc[rows].to_numpy().reshape(len(rows), -1)
+        if batch.dtype == object:  # as nullable and mixed columns are
+            batch = np.array(batch.tolist())
     elif isinstance(array, h5py.Dataset):  # HDF5 reads in ascending order only
         ascending, places = np.unique(rows, return_inverse=True)
         batch = array[ascending][places]
