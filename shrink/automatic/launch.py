@@ -5,6 +5,7 @@ travels in the environment, and holds for the Python processes that the script s
 """
 
 import atexit
+import gc
 import json
 import os
 import sys
@@ -16,6 +17,7 @@ from shrink.automatic import switch
 from shrink.errors import InputError, ShrinkError
 
 _VARIABLE = "SHRINK_RUN"
+_OBJECTS_PER_COLLECTION = 100_000
 
 
 def launch(target: list[str], arguments: Sequence[str], settings: Mapping[str, Any]) -> NoReturn:
@@ -37,6 +39,7 @@ def start_up() -> None:
         return
     given = json.loads(os.environ[_VARIABLE])
     switch.auto(**given["settings"])
+    _collect_less_until_keras()
     usual = sys.excepthook
 
     def report(kind: Any, error: BaseException, traceback: Any) -> None:
@@ -47,6 +50,15 @@ def start_up() -> None:
 
     sys.excepthook = report
     atexit.register(_say_if_idle, given["process"])
+
+
+def _collect_less_until_keras() -> None:
+    """TensorFlow's import makes many objects and no garbage. This wins back some planning time."""
+    import wrapt
+
+    usual = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
+    wrapt.register_post_import_hook(lambda _: gc.set_threshold(*usual), "keras")
 
 
 def _say_if_idle(process: int) -> None:

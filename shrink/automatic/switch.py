@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, Literal
 
-import wrapt
-
 from shrink import card
 from shrink.options import Options
 from shrink.runtime.outgrown import ShrinkWarning
@@ -82,6 +80,8 @@ def auto(
 def _change_to(settings: Settings | None) -> None:
     _state.settings = settings
     if settings is not None:
+        import wrapt  # the command imports this module too, and would wait for it
+
         if "keras" in sys.modules and sys.modules["keras"].config.backend() == "tensorflow":
             importlib.import_module("shrink.automatic.leftovers").clear_up()
         wrapt.register_post_import_hook(_patch, "keras")

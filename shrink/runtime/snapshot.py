@@ -160,7 +160,8 @@ class Snapshot:
 
 
 def is_seed(variable: keras.Variable) -> bool:
-    return str(variable.name).startswith("seed_generator_state")
+    """It may be a `tf.Variable`, whose name can be a path."""
+    return str(variable.name).rpartition("/")[2].startswith("seed_generator_state")
 
 
 def auxiliary_losses_in(

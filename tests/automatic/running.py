@@ -48,10 +48,9 @@ def check_under_a_cap(script, cap, folder, *, same_weights=True):
     assert done.returncode == 0, done.stderr[-3000:]
     assert "(exact)" in done.stderr and "may need more memory" not in done.stderr
     assert "Planning tighter" not in done.stderr
-    found = saved_weights(folder / "shrunk") if same_weights else None
     if same_weights:
         assert run([*PYTHON, *script], folder / "plain", UNCAPPED).returncode == 0
-        expected = saved_weights(folder / "plain")
+        found, expected = (saved_weights(folder / name) for name in ("shrunk", "plain"))
         assert found.keys() == expected.keys()
         for name, value in expected.items():
             np.testing.assert_allclose(found[name], value, atol=1e-3, rtol=1e-3, err_msg=name)
@@ -62,5 +61,4 @@ def check_on_the_dry_gpu(script, gibibytes, folder):
     card = dry_gpu.environment(gibibytes * 1024, 86)
     done = run([*SHRINK_RUN, SCRIPTS / name, *arguments, "--full"], folder, card)
     assert done.returncode == 0, done.stderr[-3000:]
-    assert "(exact)" in done.stderr and "Planning tighter" not in done.stderr
-    print(*(line for line in done.stderr.splitlines() if "hrink" in line), sep="\n")
+    assert " fits " in done.stderr and "Planning tighter" not in done.stderr

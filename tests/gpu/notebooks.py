@@ -11,6 +11,7 @@ from keras import layers
 
 import shrink
 from benchmarks.workloads import CASES
+from shrink.automatic.rescue import Checkpoint
 from shrink.card import allocated_bytes
 from shrink.pipeline.cost_model import CostModel
 from shrink.validate import downscale
@@ -201,3 +202,26 @@ def from_the_host():
     assert devices == {"GPU:0"}, devices
     assert small.trainable_weights[-1].value is model.trainable_weights[-1].value
     return size, tf.config.experimental.get_memory_info("GPU:0")["peak"]
+
+
+def auto_after_running_out():
+    """The cell is run again. Its first plan is too hopeful, so XLA frees the weights once more."""
+    model = known()
+    run_out(model)
+    shrink.auto(validate=False)
+    with pytest.raises(shrink.InputError, match="weights are gone"):
+        model.train_on_batch(*batch(128))
+    model = known()
+    gc.collect()  # freeing a freed variable would abort
+
+    honest, restore, restored = CostModel.demand, Checkpoint.restore, []
+
+    def restore_and_look(checkpoint):
+        restore(checkpoint)
+        restored.append(is_known(model))
+        CostModel.demand = honest
+
+    CostModel.demand, Checkpoint.restore = lambda *_: 0, restore_and_look
+    model.fit(*batch(256), batch_size=128, verbose=0)
+    assert restored == [True]
+    shrink.strip(model)  # which would refuse freed weights

@@ -86,3 +86,8 @@ def test_a_failed_evaluation_costs_no_weights():
 def test_a_model_on_the_host_reaches_the_card_only_in_fewer_bits():
     size, peak = in_notebook("from_the_host")
     assert size / 4 < peak < size * 3 / 4
+
+
+@pytest.mark.slow
+def test_auto_makes_a_cell_train_whose_weights_xla_has_freed(tmp_path):
+    in_notebook("auto_after_running_out", XDG_CACHE_HOME=str(tmp_path))

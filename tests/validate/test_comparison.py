@@ -22,6 +22,24 @@ from tests.pipeline.test_their_model import duel
 from tests.pitfalls import batch_for, shrunk
 
 
+def test_a_random_state_that_moves_on_otherwise_is_no_difference():
+    class Drawing(layers.Dropout):
+        draws = False
+
+        def call(self, x):
+            return x + 0 * keras.random.uniform((), seed=self.seed_generator) if self.draws else x
+
+    dense, drawing = layers.Dense(2), Drawing(0.5)
+    drawing.draws = True
+    models = [
+        keras.Sequential([keras.Input((3,)), dense, last]) for last in (Drawing(0.5), drawing)
+    ]
+    for model in models:
+        model.compile("sgd", "mse")
+    found = compare(*models, (np.ones((4, 3), "f"), np.ones((4, 2), "f")), room=1e9)
+    assert found.difference is None and not found.unchecked
+
+
 def loss_outside_the_snapshot(patch):
     honest = step.Step._loss
 
