@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -57,7 +58,7 @@ def plan_training(
 class ForwardPlanner:
     """For `evaluate` and `predict`, which must not be refused because training would not fit.
 
-    The forward step is estimated as it is, under the model's training plan, on ever fewer rows at a
+    The forward step is estimated under the model's training plan, as it is, on ever fewer rows at a
     time, and last under other exact schedules that were made for training.
     """
 
@@ -72,14 +73,12 @@ class ForwardPlanner:
 
     def decide(self, training: Decision | None) -> Decision:
         """`training` is a plan that was validated on such batches."""
-        rows = self._workload.batch_size
-        tried = [self._decision(Schedule(), rows)]
-        options = self._options_in_turn(training)
-        while tried[-1].peak_bytes > self._room.limit:
-            if (found := next(options, None)) is None:
-                raise self._refusal(min(each.peak_bytes for each in tried))
-            tried.append(found)
-        return tried[-1]
+        least = math.inf
+        for found in self._options_in_turn(training):
+            if found.peak_bytes <= self._room.limit:
+                return found
+            least = min(least, found.peak_bytes)
+        raise self._refusal(int(least))
 
     def _estimated(self, schedule: Schedule, rows: int) -> Simulation:
         self._say(f"Planning the {self._kind} step")
@@ -101,12 +100,14 @@ class ForwardPlanner:
 
     def _options_in_turn(self, training: Decision | None) -> Iterator[Decision]:
         workload, rows = self._workload, self._workload.batch_size
+        # First, since it fits the block that training leaves free, where a larger step may not.
         if training and training.tier == "exact" and training.passes:
             most = training.predict_rows if self._kind == "predict" else None
             is_split = most and workload.replicas == 1
             yield self._decision(
                 training.schedule, min(rows, most or rows) if is_split else rows, *training.passes
             )
+        yield self._decision(Schedule(), rows)
         manager = on_one_device(PassManager, workload, self._options)
         is_free = workload.replicas == 1 and not workload.model.inputs[0].shape[0]
         on_host = is_free and self._kind == "predict"

@@ -130,7 +130,9 @@ class PlannedSteps:
             cache.store(route.key, dataclasses.replace(decision, digest=step.digest))
         for warning in decision.warnings:
             messages.warn(warning)
-        if request.settings.options.verbose and (decision.passes or self._model not in _announced):
+        training = self._route_of_training()
+        is_news = decision.passes and not (training and training.decision.passes == decision.passes)
+        if request.settings.options.verbose and (is_news or self._model not in _announced):
             rows = request.shape.rows * self._model.distribute_strategy.num_replicas_in_sync
             line = messages.outcome(decision, self._kind, rows, route.room.budget)
             messages.tell(f"'{self._model.name}' {line}.")
@@ -160,11 +162,7 @@ class PlannedSteps:
 
     def _new_route(self, request: Request) -> _RouteInUse | None:
         """None for a model that cannot be planned."""
-        training = self._model.train_function
-        if self._kind != "train" and isinstance(training, PlannedSteps) and training._routes:
-            latest = training._routes[-1].route
-            if training._settings == self._settings and latest.is_current:
-                request = dataclasses.replace(request, training=latest)
+        request = dataclasses.replace(request, training=self._route_of_training())
         try:
             with one_at_a_time, request.frozen.again():
                 route = find_route(request)
@@ -181,6 +179,13 @@ class PlannedSteps:
         others = (each for each in self._routes if each.route.shape.growth_over(route.shape) > 1)
         self._routes = [*others, found][-_MOST_ROUTES:]
         return found
+
+    def _route_of_training(self) -> Route | None:
+        training = self._model.train_function
+        if self._kind == "train" or not (isinstance(training, PlannedSteps) and training._routes):
+            return None
+        latest = training._routes[-1].route
+        return latest if training._settings == self._settings and latest.is_current else None
 
     def _step_for(self, route: Route, frozen: Frozen) -> TracedStep:
         schedule = route.decision.schedule
