@@ -1,6 +1,7 @@
 """Runs the scripts beside this file, with and without `shrink run`."""
 
 import os
+import signal
 import subprocess
 import sys
 import zipfile
@@ -43,7 +44,8 @@ def check_under_a_cap(script, cap, folder, *, same_weights=True):
     name, *arguments = script.split()
     script = [SCRIPTS / name, *arguments]
     failed = run([*PYTHON, *script], folder / "failed", capped(cap))
-    assert failed.returncode and ("OOM" in failed.stderr or "parse tensor" in failed.stderr)
+    has_crashed = failed.returncode == -signal.SIGSEGV  # as it does where the arrays have no room
+    assert has_crashed or (failed.returncode and "ResourceExhaustedError" in failed.stderr)
     done = run([*SHRINK_RUN, *script], folder / "shrunk", capped(cap))
     assert done.returncode == 0, done.stderr[-3000:]
     assert "(exact)" in done.stderr and "may need more memory" not in done.stderr
