@@ -248,7 +248,7 @@ def test_holes_in_the_allocator_do_not_change_the_cache_size_found():
         held = [allocate(times * size) for size in sizes for times in (1.2, 3, 1.5, 3) * 3]
         del held[::2]
         found = cache_size.working_set_3d.__wrapped__()
-    assert found == pytest.approx(expected, rel=0.01)
+    assert found == pytest.approx(expected, rel=0.035)  # the probes are 3% apart
 
 
 def test_a_lists_earlier_elements_are_there_all_through_the_last_trip():

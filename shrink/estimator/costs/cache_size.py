@@ -8,7 +8,7 @@ import tensorflow as tf
 
 # A convolution whose unfolded input is a tiny part of its work, so that the probe takes little.
 _ROWS, _POSITIONS = 64, 16
-_FILTERS = (255, 639)
+_FILTERS = (255, 263)
 _ATTEMPTS = 64
 _ITEM_BYTES = 8  # oneDNN leaves float64 to TensorFlow's own kernel
 
@@ -17,19 +17,20 @@ _ITEM_BYTES = 8  # oneDNN leaves float64 to TensorFlow's own kernel
 def working_set_3d() -> int:
     """The last-level cache's size as Eigen sees it, which may differ from what the system says.
 
-    The allocator pads a buffer to fill a hole of up to twice its size. So two probes of different
-    sizes run until they agree, and each time the holes that they met before are plugged first.
+    The allocator gives a buffer the smallest hole that holds it, and pads it to fill one of up to
+    twice its size. Two buffers 3% apart would then get the same hole, and disagree. So probes that
+    agree are within 3%, and until they do, the hole is plugged.
     """
     plugs: list[int] = []
-    lowest = [math.inf] * len(_FILTERS)
+    least = math.inf
     for _ in range(_ATTEMPTS):
-        for index, filters in enumerate(_FILTERS):
-            plugs.append(_buffer_bytes(filters, plugs))
-            samples = plugs[-1] // (_POSITIONS * _ITEM_BYTES)
-            lowest[index] = min(lowest[index], samples * _work(filters))
-        if max(lowest) - min(lowest) <= 2 * _work(max(_FILTERS)):  # sizes round to two samples
+        taken = {filters: _buffer_bytes(filters, plugs) for filters in _FILTERS}
+        found = [size // (_POSITIONS * _ITEM_BYTES) * _work(n) for n, size in taken.items()]
+        least = min(least, *found)
+        if max(found) - min(found) <= 2 * _work(max(_FILTERS)):  # sizes round to two samples
             break
-    return int(min(lowest))
+        plugs.append(max(taken.values()))
+    return int(least)
 
 
 def _work(filters: int) -> int:
