@@ -244,7 +244,7 @@ def test_holes_in_the_allocator_do_not_change_the_cache_size_found():
 
     with holes_plugged():
         expected = cache_size.working_set_3d.__wrapped__()
-        sizes = [cache_size._buffer_bytes(filters, []) for filters in cache_size._FILTERS]
+        sizes = [cache_size._buffer_bytes(filters) for filters in cache_size._FILTERS]
         held = [allocate(times * size) for size in sizes for times in (1.2, 3, 1.5, 3) * 3]
         del held[::2]
         found = cache_size.working_set_3d.__wrapped__()
