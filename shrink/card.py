@@ -1,6 +1,7 @@
 """The graphics card: this machine's or a named one, and how much of it TensorFlow gets."""
 
 import dataclasses
+import os
 import re
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -151,6 +152,13 @@ def allocated_bytes(device: str = "GPU:0", figure: Literal["current", "peak"] = 
         return int(tf.config.experimental.get_memory_info(device)[figure])
     except ValueError:  # the CPU's default allocator keeps no statistics
         return 0
+
+
+def cpu_cap_bytes() -> int | None:
+    """The limit of the CPU's allocator, where the environment makes it act as a card's."""
+    cap = os.environ.get("TF_CPU_BFC_MEM_LIMIT_IN_MB", "")
+    is_counted = os.environ.get("TF_CPU_ALLOCATOR_USE_BFC", "").lower() in ("true", "1")
+    return int(cap) * _MIB if is_counted and cap.isdigit() else None
 
 
 def find(name: str | None, device: str, budget: Any) -> Card | None:

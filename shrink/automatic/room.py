@@ -2,7 +2,6 @@
 
 import dataclasses
 import gc
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +18,6 @@ from shrink.ir.host_weights import is_on_host
 from shrink.runtime.memory.allowance import variable_bytes
 from shrink.runtime.plan import StepKind
 
-_CAP = "TF_CPU_BFC_MEM_LIMIT_IN_MB"
 _SLACK = 0.02  # of the budget. The reserve covers so much.
 
 
@@ -48,7 +46,7 @@ def room_for(model: keras.Model, kind: StepKind, batch: Any, settings: Settings)
     if card.holds_gpu():
         most = card.resolve_budget(None, gpu) if gpu or not settings.budget else settings.budget
     else:
-        most = int(os.environ[_CAP]) * 2**20 if _is_capped() else psutil.virtual_memory().total
+        most = card.cpu_cap_bytes() or psutil.virtual_memory().total
     budget = min(settings.budget or most, most)  # the step runs here, and on no other card
     reserve = settings.options.reserve_bytes
     if reserve is None:
@@ -71,9 +69,4 @@ def in_use() -> int:
     """What this process holds on its device. 0 on a CPU that has no cap."""
     if card.holds_gpu():
         return card.allocated_bytes()
-    return card.allocated_bytes("CPU:0") if _is_capped() else 0
-
-
-def _is_capped() -> bool:
-    is_counted = os.environ.get("TF_CPU_ALLOCATOR_USE_BFC", "").lower() in ("true", "1")
-    return is_counted and os.environ.get(_CAP, "").isdigit()
+    return card.allocated_bytes("CPU:0") if card.cpu_cap_bytes() else 0

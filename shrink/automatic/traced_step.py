@@ -100,6 +100,5 @@ class TracedStep:
 
 
 def _plan_for(model: keras.Model, schedule: Schedule) -> Plan:
-    counts_nodes = (schedule.blocks or schedule.head_rows) and not schedule.calls
-    nodes = Graph(model).nodes if counts_nodes and has_graph(model) else ()
+    nodes = Graph(model).nodes if schedule.counts_graph_nodes and has_graph(model) else ()
     return Plan(schedule, tuple(node.name for node in nodes))

@@ -21,11 +21,12 @@ optimizer_apply = Patch(keras.Optimizer, "apply")
 
 
 def plan_for(workload: Workload, schedule: Schedule) -> Plan:
-    counts_nodes = (schedule.blocks or schedule.head_rows) and not schedule.calls
     is_called = workload.wraps_call and keras_api.functional(workload.subject) is None
     return Plan(
         schedule,
-        tuple(node.name for node in Graph(workload.model).nodes) if counts_nodes else (),
+        tuple(node.name for node in Graph(workload.model).nodes)
+        if schedule.counts_graph_nodes
+        else (),
         workload.compact_optimizer,
         workload.loss_scaling,
         inputs=describe_inputs(workload.model.input) if is_called else None,

@@ -175,7 +175,6 @@ def _host_bytes() -> float:
         limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
     with contextlib.suppress(ValueError, OSError):
         limits.append(int(_CONTAINER_LIMIT.read_text()))
-    cap = os.environ.get("TF_CPU_BFC_MEM_LIMIT_IN_MB", "")
-    if cap.isdigit() and os.environ.get("TF_CPU_ALLOCATOR_USE_BFC", "").lower() in ("1", "true"):
-        limits.append(int(cap) * 2**20)
+    if (cap := card.cpu_cap_bytes()) is not None:
+        limits.append(cap)
     return min(limits)

@@ -73,6 +73,11 @@ class Schedule:
     def is_approximate(self) -> bool:
         return self.micro_statistics
 
+    @property
+    def counts_graph_nodes(self) -> bool:
+        """Whether its positions are those of the model's own graph, and not of opened calls."""
+        return bool(self.blocks or self.head_rows) and not self.calls
+
     def counting(self, calls: tuple[Call, ...]) -> "Schedule":
         """With the calls whose nodes it counts, if it needs their graphs."""
         has_nodes = self.blocks or self.head_rows or self.lean_update or self.conv_gradients

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -40,10 +39,9 @@ def host_room() -> float:
 
 def room_here() -> float:
     """For a step in this process, whose CPU allocator may be capped."""
-    cap = os.environ.get("TF_CPU_BFC_MEM_LIMIT_IN_MB")
-    if not cap or os.environ.get("TF_CPU_ALLOCATOR_USE_BFC", "").lower() not in ("true", "1"):
+    if (cap := card.cpu_cap_bytes()) is None:
         return host_room()
-    left = int(cap) * 2**20 - card.allocated_bytes("CPU:0")
+    left = cap - card.allocated_bytes("CPU:0")
     return float(min(host_room(), 0.6 * left))
 
 
