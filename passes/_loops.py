@@ -18,9 +18,14 @@ class Tiles(NamedTuple):
     share: float  # of the whole that one covers, with its halo
 
 
+def uneven_sizes(total: int) -> set[int]:
+    """Sizes below `total`, falling by about a fifth at a time."""
+    return {-(-total // round(1.25**step + 1)) for step in range(total.bit_length() * 4)} - {total}
+
+
 def loop_sizes(total: int) -> list[int]:
-    """Sizes below `total`, falling by about a fifth at a time. Divisors leave no remainder."""
-    sizes = {-(-total // round(1.25**step + 1)) for step in range(total.bit_length() * 4)} - {total}
+    """Those, or divisors that are nearly as large, since they leave no remainder."""
+    sizes = uneven_sizes(total)
     divisors = [size for size in range(1, min(total // 2, 4096) + 1) if total % size == 0]
     near = {size: [d for d in divisors if 0.85 * size <= d <= size] for size in sizes}
     return sorted({max(found, default=size) for size, found in near.items()}, reverse=True)
@@ -52,7 +57,7 @@ def split_blocks(
             of.forward(start, norm + 1) + of.forward(start, stop) + of.backward(norm, stop) / 2
             for norm in norms
         )
-        return moments + (0 if runs_once else of.forward(start, stop)) + of.seconds(start, stop)
+        return moments + (0 if runs_once else of.forward_again(start, stop)) + of.seconds(start, stop)
 
     weights, entering = spans.weight_gradients(start, stop), spans.entering_gradients(start, stop)
     edges = spans.gradients[stop] + entering  # these gradients exist whole

@@ -16,9 +16,9 @@ from shrink.runtime.plan import Schedule
 from shrink.runtime.scheduling.split import is_bare_convolution, may_split
 from shrink.tiers import Tier
 
-from ._loops import Tiles, layers_in, loop_sizes, span_of, split_blocks, summary
+from ._loops import Tiles, layers_in, loop_sizes, span_of, split_blocks, summary, uneven_sizes
 
-_UNEVEN = 1.02  # of the time, where the last micro-batch is smaller and needs a trace of its own
+_UNEVEN = 1.005  # of the time, where the last micro-batch is smaller and needs a trace of its own
 _UNTILED = Tiles((), 1, 1.0)
 
 
@@ -68,7 +68,7 @@ class _MicroBatches(ScheduleOptions):
 
     def steps(self, profile: LayerProfile, step: StepOption) -> Iterator[StepOption]:
         sizes = loop_sizes(step.rows) if self._loop else []
-        for rows in sizes:
+        for rows in sorted({*sizes, *uneven_sizes(step.rows)} if sizes else (), reverse=True):
             yield dataclasses.replace(
                 step.changed_by(
                     Microbatch.name, micro_rows=rows, micro_statistics=self._loop == "approximate"

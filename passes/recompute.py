@@ -10,6 +10,8 @@ from shrink.runtime.plan import Schedule
 
 from ._loops import layers_in, span_of
 
+_MOST_KEPT = 0.8  # of a segment's residuals
+
 
 class Recompute(SchedulePass):
     name = "recompute"
@@ -41,11 +43,30 @@ class _Checkpoints(ScheduleOptions):
         if plain.live_out >= plain.retained:  # it has no residuals to drop
             return
         # The segment's weight gradients are all made before any is applied.
-        held, again = costs.spans.weight_gradients(start, stop), costs.spans.forward(start, stop)
+        held = costs.spans.weight_gradients(start, stop)
+        again = costs.spans.forward_again(start, stop, is_checkpoint=True)
         for peak, seconds, blocks in inner():
             yield BlockOption(Block("recompute", start, stop, blocks), peak + held, seconds + again)
+
+    def blocks(self, costs: StepCosts, start: int, stop: int) -> Iterator[BlockOption]:
+        """A segment that keeps its convolutions' and products' results, and redoes the rest."""
+        spans, plain = costs.spans, costs.spans.plain(start, stop)
+        products = [node for node in spans.chain.nodes[start : stop - 1] if node.is_product]
+        kept = sum(node.output_bytes for node in products)
+        if products and kept < _MOST_KEPT * (plain.retained - plain.live_out):
+            again = spans.forward_again(start, stop, is_checkpoint=True)
+            again -= sum(node.forward_seconds for node in products)
+            yield BlockOption(
+                Block("recompute", start, stop, keeps_products=True),
+                plain.peak + spans.weight_gradients(start, stop),
+                spans.seconds(start, stop) + max(again, 0),
+                kept,
+            )
 
     def describe(self, schedule: Schedule, blocks: Sequence[Block]) -> Rewrite:
         what = f"{len(blocks)} segments" if len(blocks) > 1 else span_of(self._shapes, blocks[0])
         text = f"Runs {what} again in the backward pass."
+        if sparing := sum(block.keeps_products for block in blocks):
+            which = f"{sparing} of them keep" if sparing > 1 else "One keeps"
+            text += f" {which} the results of convolutions and matrix products."
         return Rewrite(Recompute.name, "exact", layers_in(self._shapes, blocks), text)

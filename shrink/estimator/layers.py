@@ -104,6 +104,7 @@ class LayerProfiler:
             outputs=node.outputs,
             saved=tuple(value_ids[position] for position in self._known[key].saved),
             weight_gradients=sum(map(variable_bytes, _weights(node))),
+            output_bytes=sum(specs[value_id].bytes for value_id in node.outputs),
             normalizes=takes_batch_statistics(node, True),
         )
 

@@ -36,14 +36,19 @@ class Profile:
         return self.device == "cpu" and not (self.xla or self.onednn)
 
 
-# A mid-range card. It has one compute stream.
-_GPU = Profile("gpu", True, False, 1, 1, flops_per_second=2e13, bytes_per_second=6e11)
+# An A100, with TF32 tensor cores and one compute stream. Under XLA, a loop's count is known.
+_XLA_GPU = Profile("gpu", True, False, 1, 1, 156e12, 2e12, 4e-6, iteration_overhead_seconds=8e-6)
+# Without XLA the host dispatches every operation, and runs a loop's counter and slices' offsets,
+# which it copies to the card. Both figures are assumed.
+_GPU = dataclasses.replace(
+    _XLA_GPU, xla=False, op_overhead_seconds=1e-5, iteration_overhead_seconds=1e-4
+)
 
 
 def profile_for(device: str, *, jit_compile: bool) -> Profile:
     """The profile of this machine's CPU, or of an NVIDIA GPU."""
     if device == "gpu":
-        return dataclasses.replace(_GPU, xla=bool(jit_compile))
+        return _XLA_GPU if jit_compile else _GPU
     if device != "cpu":
         raise InputError(f"The device must be 'cpu' or 'gpu', but is {device!r}.")
     from shrink.internals.tf_api import uses_onednn

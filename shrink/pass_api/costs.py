@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 _SCALED = ("residuals", "forward_work", "backward_work", "forward_seconds", "backward_seconds")
+_SCALED += ("output_bytes",)
+_LAST_NODES = 6  # of a span, among which those that need no second run are looked for
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ class NodeCost:
     normalizes: bool = False  # by the statistics of the batch
     # What its kernels take while they run on so many rows, and on such a share of each sample.
     scratch: Callable[[float, float], float] = lambda rows, share: 0
+    output_bytes: float = 0
+    # A checkpointed segment that ends with it keeps what its backward pass reads of its result.
+    outlasts_block: bool = False
+    is_product: bool = False  # such a segment can keep its result, and then skip it
 
 
 @dataclass(frozen=True)
@@ -108,6 +114,21 @@ class Spans:
 
     def forward(self, start: int, stop: int) -> float:
         return self._forward[stop] - self._forward[start]
+
+    def forward_again(self, start: int, stop: int, *, is_checkpoint: bool = False) -> float:
+        """The forward pass, less the last nodes whose results no gradient in the span reads."""
+        first, needed = max(start, stop - _LAST_NODES), set[int]()
+        seconds = self.forward(start, first)
+        for node in reversed(self.chain.nodes[first:stop]):
+            is_live_out = any(self._last[value_id] >= stop for value_id in node.outputs)
+            own = set(node.outputs).intersection(node.saved)
+            if is_checkpoint and node.outlasts_block and is_live_out:
+                runs = not own and not needed.isdisjoint(node.outputs)
+            else:
+                runs = bool(node.residuals or own) or not needed.isdisjoint(node.outputs)
+            needed.update(node.inputs if runs else node.saved)
+            seconds += node.forward_seconds if runs else 0
+        return seconds
 
     def backward(self, start: int, stop: int) -> float:
         return self._backward[stop] - self._backward[start]

@@ -80,6 +80,7 @@ class ScheduleOptions(ABC):
     # Set in every schedule that the solver makes. The pass then has no options to choose among.
     constant_fields: Mapping[str, object] = {}
     is_baseline = False  # those fields are also tried alone, and slowdowns count from there
+    stands_alone = False  # those fields are also tried alone, as one plan among the others
     # If it has approximate forms of the step: what they do, as the subject of a sentence.
     approximation = ""
 
@@ -100,6 +101,10 @@ class ScheduleOptions(ABC):
     def steps(self, profile: LayerProfile, step: StepOption) -> Iterable[StepOption]:
         """Other forms of `step`, which earlier passes may have changed."""
         return ()
+
+    def fields_for(self, schedule: Schedule) -> Mapping[str, object]:
+        """The `constant_fields`, or none where they would do nothing in this schedule."""
+        return self.constant_fields
 
     def node_cost(self, index: int, cost: NodeCost) -> NodeCost:
         """What a node costs under `constant_fields`."""

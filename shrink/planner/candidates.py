@@ -34,7 +34,7 @@ def list_candidates(
 
     Without `whole_step`, they only have blocks, which hold in the user's own loop too.
     """
-    low, high = (_under_passes(chain, proposals) for chain in (profile.low, profile.high))
+    given, (low, high) = profile, (_under_passes(chain, proposals) for chain in (profile.low, profile.high))
     profile = dataclasses.replace(profile, low=low, high=high)
     plain = StepOption(profile.batch_size, len(high.nodes), profile.update_copies)
     steps = [plain]
@@ -68,8 +68,14 @@ def list_candidates(
         for candidate in candidates(step)
         if candidate.passes and candidate.seconds <= _SLOWEST * first.seconds
     ]
+    if alone := frozenset(name for name, options in proposals.items() if options.stands_alone):
+        if not approximate:
+            others.insert(0, _with_constant_fields(dataclasses.replace(first, passes=alone), proposals))
+        spans = Placement(given, proposals, plain.rows, plain.update_copies, plain.pinned).costs.spans
+        whole = spans.plain(0, plain.stop).peak, spans.seconds(0, plain.stop)
+        return [Candidate(first.schedule, *whole), *others]
     if not others or any(options.is_baseline for options in proposals.values()):
-        first = _with_constant_fields(first, proposals)
+        return [_with_constant_fields(first, proposals), *others]
     return [first, *others]
 
 
@@ -84,6 +90,7 @@ def _under_passes(chain: Chain, proposals: Proposals) -> Chain:
 def _with_constant_fields(candidate: Candidate, proposals: Proposals) -> Candidate:
     schedule = candidate.schedule
     for name, options in proposals.items():
-        if options.constant_fields:
-            schedule = schedule.changed_by(name, **options.constant_fields)
+        with running(name):
+            fields = options.fields_for(candidate.schedule)
+        schedule = schedule.changed_by(name, **fields) if fields else schedule
     return dataclasses.replace(candidate, schedule=schedule)

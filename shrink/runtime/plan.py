@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 # Format 1 lacks `Block.count`, `Block.axis`, `Allowance.whole_outputs`, `Plan.inputs`,
 # `Plan.without_cudnn`, `Plan.replacements`, `Plan.tuning`, `Schedule.calls` and
-# `Int8Embedding.padded`, and takes the defaults.
-FORMAT = 2
+# `Int8Embedding.padded`, and takes the defaults. Format 2 lacks `Block.keeps_products` and
+# `Schedule.lean_activations`.
+FORMAT = 3
 CONV_GRADIENTS = "conv-gradients"
 StepKind = Literal["train", "test", "predict"]
 BlockKind = Literal["recompute", "split", "chunk"]
@@ -31,6 +32,8 @@ class Block:
     count: int | None = None  # chunk: the chunks at the planned size
     # chunk: the axis of the result along which any operations loop. None is for a stock layer.
     axis: int | None = None
+    # recompute, with `lean_activations`: convolutions and matrix products do not run again
+    keeps_products: bool = False
     owners: Owners = field(default_factory=dict, compare=False)
 
     @property
@@ -65,6 +68,7 @@ class Schedule:
     # Convolutions take shrink's gradients where TensorFlow's would unfold. None is for files from
     # before that was a pass: they do so wherever the model runs its own graph for another reason.
     conv_gradients: bool | None = False
+    lean_activations: bool = False  # layers keep less, as `runtime.residuals` describes
     # The blocks count these calls' nodes, one call after another. With none, the graph's own.
     calls: tuple[Call, ...] = ()
     owners: Owners = field(default_factory=dict, compare=False)
@@ -74,13 +78,18 @@ class Schedule:
         return self.micro_statistics
 
     @property
+    def changes_nodes(self) -> bool:
+        """Whether nodes outside its blocks run in another way than Keras's."""
+        return bool(self.conv_gradients or self.lean_activations)
+
+    @property
     def counts_graph_nodes(self) -> bool:
         """Whether its positions are those of the model's own graph, and not of opened calls."""
         return bool(self.blocks or self.head_rows) and not self.calls
 
     def counting(self, calls: tuple[Call, ...]) -> "Schedule":
         """With the calls whose nodes it counts, if it needs their graphs."""
-        has_nodes = self.blocks or self.head_rows or self.lean_update or self.conv_gradients
+        has_nodes = self.blocks or self.head_rows or self.lean_update or self.changes_nodes
         return replace(self, calls=calls) if has_nodes else self
 
     def changed_by(self, name: str, **fields: Any) -> "Schedule":

@@ -31,14 +31,18 @@ def node_seconds(node: Op, profile: Profile) -> float:
         return node.trips * (once + profile.iteration_overhead_seconds)
     if node.type in _FREE:
         return 0.0
-    seconds = roofline(node_flops(node), _traffic(node), profile)
+    itemsize = node.outputs[0].itemsize if node.outputs else 4
+    seconds = roofline(node_flops(node), _traffic(node), profile, itemsize)
     fuses = node.type in kinds.POINTWISE or node.type in kinds.MOVES
     return seconds / _FUSED_OPS if profile.xla and fuses else seconds
 
 
-def roofline(flops: float, traffic: float, profile: Profile) -> float:
-    busy = flops / profile.flops_per_second + traffic / profile.bytes_per_second
-    return busy + profile.op_overhead_seconds
+def roofline(flops: float, traffic: float, profile: Profile, itemsize: int = 4) -> float:
+    computing, moving = flops / profile.flops_per_second, traffic / profile.bytes_per_second
+    if profile.device == "cpu":
+        return computing + moving + profile.op_overhead_seconds
+    # A card does both at once, and its tensor cores are twice as fast in 16 bits.
+    return max(computing / (2 if itemsize == 2 else 1), moving) + profile.op_overhead_seconds
 
 
 def _traffic(node: Op) -> int:

@@ -35,7 +35,7 @@ def _seconds(kernel: Kernel, profile: Profile) -> float:
         return kernel.source.trips * (once + profile.iteration_overhead_seconds)
     read = sum(min(count, value.bytes) for value, count in kernel.reads.items())
     written = read if kernel.updates else sum(value.bytes for value in kernel.outputs)
-    return roofline(kernel.flops, read + written, profile)
+    return roofline(kernel.flops, read + written, profile, kernel.outputs[0].itemsize)
 
 
 def _smallest(

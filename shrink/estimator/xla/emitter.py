@@ -39,6 +39,7 @@ class Emitter:
         self.shared = shared
         self.values = values  # by the program's value; for a handle, the variable's contents
         self.uses = program.uses()
+        self.tested_relus = {node.inputs[1] for node in program.nodes if node.type == "ReluGrad"}
         self.node = Op("", "", [], [])  # the one being lowered
         self.kernels: list[Kernel] = []
         self.producers: dict[Value, Kernel] = {}

@@ -74,7 +74,16 @@ def _pads_to_split(product: Op) -> bool:
 
 
 def fuse_epilogue(emitter: Emitter, node: Op, inputs: list[Value]) -> Value | None:
-    """Fuse an addition into the cuDNN or cuBLAS call that made one of its terms, if possible."""
+    """Fuse an addition or a ReLU into the cuDNN or cuBLAS call that it reads, if possible."""
+    if node.type == "Relu":
+        call, source = emitter.producers.get(inputs[0]), node.inputs[0]
+        is_biased = call and call.kind is Kind.OPAQUE and call.source.type in ("AddV2", "BiasAdd")
+        if node.outputs[0] in emitter.tested_relus:  # its gradient reads its input
+            return None
+        if not (call and is_biased and _is_only_use(emitter, source, call.source)):
+            return None
+        facts = {"flops": call.flops, "scratch": call.scratch, "updates": call.updates}
+        return emitter.emit(Kind.OPAQUE, list(call.reads), inputs, **facts).outputs[0]
     if node.type not in ("AddV2", "BiasAdd", "AddN") or len(inputs) != 2:
         return None
     for index, product in enumerate(inputs):

@@ -4,6 +4,7 @@ XLA orders and fuses its own work, so it gets the plain call, but for LoRA's ada
 """
 
 from collections.abc import MutableMapping
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -13,13 +14,29 @@ from shrink.internals import keras_api, tf_api
 from shrink.runtime import lora
 from shrink.runtime.analysis.graph import Node
 from shrink.runtime.analysis.stock import CONVOLUTIONS, is_plain
+from shrink.runtime.residuals.activations import LeanGraph
 from shrink.runtime.scheduling import convolution
 from shrink.runtime.snapshot import barrier
 
 Values = MutableMapping[int, Any]
 
 
-def run_node(node: Node, values: Values, training: bool | None, conv_gradients: bool) -> None:
+@dataclass(frozen=True)
+class NodeRunner:
+    """Runs single nodes of one graph as a schedule says."""
+
+    conv_gradients: bool
+    lean: LeanGraph | None
+
+    def __call__(self, node: Node, values: Values, training: bool | None) -> None:
+        if self.lean is None:
+            _run_node(node, values, training, self.conv_gradients)
+            return
+        with self.lean.running(node, values):
+            _run_node(node, values, training, self.conv_gradients)
+
+
+def _run_node(node: Node, values: Values, training: bool | None, conv_gradients: bool) -> None:
     layer, x = node.operation, values[node.inputs[0]] if node.inputs else None
     is_traced = tf.is_symbolic_tensor(x) and not tf_api.tracing_for_xla()
     if isinstance(x, tf.Tensor) and lora.has_stock_adapters(layer):

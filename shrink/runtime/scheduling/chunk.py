@@ -1,5 +1,6 @@
 """Runs one layer along its sequence axis in chunks: attention, recurrence, frames."""
 
+import functools
 import inspect
 from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from shrink.runtime.analysis.graph import Node
 from shrink.runtime.analysis.stock import is_stock
 from shrink.runtime.analysis.traits import Traits
 from shrink.runtime.plan import Block
+from shrink.runtime.residuals.softmax import attention
 from shrink.runtime.scheduling.recompute import recompute
 from shrink.runtime.tiling.grid import Piece, indices, reshape_leading
 from shrink.runtime.tiling.piecewise import Piecewise
@@ -32,6 +34,7 @@ class _Chunked:
     count: int  # of a recurrent layer's chunks, where the number of steps is free
     variables: Sequence[keras.Variable]
     training: bool | None
+    is_lean: bool
 
 
 def chunk_kind(node: Node) -> str | None:
@@ -72,9 +75,11 @@ def run_chunked(
     block: Block,
     variables: Sequence[keras.Variable],
     training: bool | None,
+    *,
+    is_lean: bool,
 ) -> None:
     layer, mode = node.operation, node.is_training(training)
-    how = _Chunked(block.length or 1, block.count or MOST_STRETCHES, variables, mode)
+    how = _Chunked(block.length or 1, block.count or MOST_STRETCHES, variables, mode, is_lean)
     args, kwargs = node.bind(values)
     kwargs.pop("training", None)
     given = inspect.signature(layer.call).bind(*args, **kwargs).arguments
@@ -84,7 +89,7 @@ def run_chunked(
 
 
 def _along_time(
-    function: Callable[[Piece, list[Any]], Any], how: _Chunked, inputs: list[Any], cut: list[bool]
+    function: Callable[[Piece, list[Any]], Any], how: _Chunked, inputs: list[Any], cut: list[bool], *, reads_outputs: bool = False
 ) -> Any:
     placement = {1: Extent(size_of(inputs[0], 1))}
     return Piecewise(
@@ -93,6 +98,7 @@ def _along_time(
         [placement if is_cut else {} for is_cut in cut],
         [placement],
         how.variables,
+        reads_outputs=reads_outputs,
     )(inputs)[0]
 
 
@@ -157,10 +163,12 @@ def _attention(
         mask = None
         for other in allowed:
             mask = other if mask is None else mask & other
-        return keras_api.attend(layer, parts[0], parts[1], parts[2], mask, how.training)
+        attend = functools.partial(keras_api.attend, layer, *parts[:3], mask, how.training)
+        return attention(attend, next(iter(chunk.outputs), None)) if how.is_lean else attend()
 
     cut = [True, False, False, *(mask.shape[1] != 1 for mask in masks)]
-    output = layer.output_dense(_along_time(run, how, [*projected, *masks], cut))
+    attended = _along_time(run, how, [*projected, *masks], cut, reads_outputs=how.is_lean)
+    output = layer.output_dense(attended)
     keras_api.set_mask(output, carried)
     return output
 

@@ -16,7 +16,8 @@ from shrink.runtime.analysis.traits import Effects, Traits, effects_of, traits_o
 from shrink.runtime.capture.instructions import Fragment
 from shrink.runtime.outgrown import warn_outgrown
 from shrink.runtime.plan import Block, Plan
-from shrink.runtime.scheduling.calls import Values, run_node
+from shrink.runtime.residuals.activations import LeanGraph
+from shrink.runtime.scheduling.calls import NodeRunner, Values
 from shrink.runtime.scheduling.chunk import may_chunk, run_chunked
 from shrink.runtime.scheduling.head import Head
 from shrink.runtime.scheduling.recompute import recompute
@@ -33,7 +34,8 @@ class Executor:
     def __init__(self, graph: Graph, plan: Plan, rows: int | None = None) -> None:
         self.graph, self._plan, self._rows = graph, plan, rows
         self.head_start = plan.schedule.head_start
-        self._conv_gradients = plan.schedule.conv_gradients is not False
+        self._lean = LeanGraph(graph) if plan.schedule.lean_activations else None
+        self._run_node = NodeRunner(plan.schedule.conv_gradients is not False, self._lean)
         self.spans = SpanFinder(graph, self.traits)
         self._effects: dict[Any, Effects] = {}
         self._traits: dict[Any, Traits] = {}
@@ -112,7 +114,7 @@ class Executor:
             elif node in replaced:
                 replaced[node](values)
             else:
-                run_node(node, values, training, self._conv_gradients)
+                self._run_node(node, values, training)
             position = block.stop if block else position + 1
             # In eager mode, whatever stays in `values` stays in memory.
             for value_id in [s for s in values if last_use.get(s, stop) < position]:
@@ -129,11 +131,11 @@ class Executor:
             return
         variables = [v for node in inside for v in self.effects(node, bool(training)).variables]
         if block.is_stock_chunk:
-            run_chunked(nodes[0], values, block, variables, training)
+            run_chunked(nodes[0], values, block, variables, training, is_lean=bool(self._lean))
         elif block.kind == "chunk":
             self._chunk(block, values, training)
         elif block.kind == "split":
-            Split(block, self.graph, span, variables, training, self._conv_gradients).run(values)
+            Split(block, self.graph, span, variables, training, self._run_node).run(values)
         else:
             self._recompute(block, variables, values, training)
 
@@ -167,7 +169,9 @@ class Executor:
         live_in, live_out = self.graph.boundary(block.start, block.stop)
         run, nodes = self.as_function(block, training), self.graph.nodes[block.start : block.stop]
         layers = [layer for node in nodes for layer in node.layers]
-        outputs = recompute(run, [values[value_id] for value_id in live_in], layers, variables)
+        inputs, lean = [values[value_id] for value_id in live_in], self._lean
+        kept = lean.kept(live_out, nodes if block.keeps_products else ()) if lean else ()
+        outputs = recompute(run, inputs, layers, variables, kept=kept)
         values.update(zip(live_out, outputs, strict=True))
 
     def _chunk(self, block: Block, values: Values, training: bool | None) -> None:
@@ -178,7 +182,7 @@ class Executor:
         live_in, live_out = self.graph.boundary(block.start, block.stop)
         run, inputs = self.as_function(block, training), [values[each] for each in live_in]
         try:
-            outputs = run_in_chunks(run, inputs, block.axis, block.length)
+            outputs = run_in_chunks(run, inputs, block.axis, block.length, is_lean=bool(self._lean))
         except UntraceableError as error:
             if training:
                 name = self.graph.nodes[block.start].name

@@ -89,7 +89,7 @@ class PlannedCalls:
             counts[path] += 1
             if counts[path] - 1 in call.plain:
                 return None
-        if not (schedule.conv_gradients or self._blocks(call, range(len(call.order) + 1))):
+        if not (schedule.changes_nodes or self._blocks(call, range(len(call.order) + 1))):
             return None
         context, flat = keras_calls.call_context(), keras.tree.flatten_with_path((args, kwargs))
         inputs = [item for _, item in flat if isinstance(item, tf.Tensor)]

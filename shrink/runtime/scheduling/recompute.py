@@ -1,12 +1,13 @@
 """Gradient checkpointing: layers keep no activations, and run again in the backward pass."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from shrink.internals import tf_api
+from shrink.runtime.residuals.saved import block_run
 from shrink.runtime.snapshot import (
     Bundle,
     Scope,
@@ -27,11 +28,13 @@ def recompute(
     variables: Sequence[keras.Variable],
     *,
     commit: bool = True,
+    kept: Collection[Hashable] = (),
 ) -> list[Any]:
     """`function(inputs)`, which calls `layers`, with only `inputs` kept for the backward pass.
 
     Both runs start from the same snapshot, so they draw the same random masks. The layers' state
-    changes once, or not at all without `commit`.
+    changes once, or not at all without `commit`. The second run takes over what the first has
+    `saved`: small results, and the large ones that are `kept`.
     """
     given, snapshot = Bundle(inputs), Snapshot(variables)
     weights = snapshot.watched()
@@ -49,18 +52,22 @@ def recompute(
         # Holding back the inputs and seeds keeps this run from starting early, or from being
         # merged with the first. XLA would also keep what it made of the frozen weights.
         fixed = snapshot.seeds | (frozen if tf_api.tracing_for_xla() else {})
-        held = [*incoming, *given.parts, *fixed.values()]
-        held = barrier([*held, *pending_filter_gradients()])[: len(held)]
-        parts = held[len(incoming) : len(incoming) + len(given.parts)]
-        fixed = dict(zip(fixed, held[len(incoming) + len(parts) :], strict=True))
+        large = {place: results for place, results in first.items() if place[0] in kept}
+        held = [incoming, given.parts, list(fixed.values()), list(large.values())]
+        flat = tf.nest.flatten(held)
+        gated = barrier([*flat, *pending_filter_gradients()])[: len(flat)]
+        incoming, parts, values, results = tf.nest.pack_sequence_as(held, gated)
+        fixed = dict(zip(fixed, values, strict=True))
+        known = {**first, **dict(zip(large, results, strict=True))}
         sources = [*(parts[index] for index in wanted), *weights.values()]
         with tf.GradientTape(watch_accessed_variables=False) as tape, ops_made("Softmax") as made:
             tape.watch(sources)
-            _, again, _ = run(given.rebuild(parts), fixed)
-        gradients = after_softmaxes(made, held[: len(incoming)])
+            with block_run(known, kept):
+                _, again, _ = run(given.rebuild(parts), fixed)
+        gradients = after_softmaxes(made, incoming)
         return barrier(gradients_of(tape, zip(_floats(again), gradients, strict=True), sources))
 
-    with tf_api.unrecorded():
+    with tf_api.unrecorded(), block_run(kept=kept) as first:
         tensors = given.rebuild(given.parts)
         results, outputs, scope = run(tensors, {})
     if commit:

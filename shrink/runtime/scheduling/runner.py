@@ -108,7 +108,7 @@ class Runner:
         if self._own_step and self._plan.schedule.calls:
             return self.own_call((inputs,), {"training": training, "mask": mask})
         self._check_tape()
-        is_scheduled = self._plan.schedule.blocks or self._plan.schedule.conv_gradients
+        is_scheduled = self._plan.schedule.blocks or self._plan.schedule.changes_nodes
         if not (is_scheduled or has_free_size(self._model)):
             return None
         flat = executor.graph.flatten_inputs(inputs)

@@ -15,7 +15,7 @@ from shrink.runtime.analysis.tiled_spans import TiledSpan
 from shrink.runtime.analysis.traits import Traits, takes_batch_statistics
 from shrink.runtime.plan import Block
 from shrink.runtime.scheduling import convolution
-from shrink.runtime.scheduling.calls import run_node
+from shrink.runtime.scheduling.calls import NodeRunner
 from shrink.runtime.scheduling.dropout import dropout_in_tile
 from shrink.runtime.tiling.grid import Piece, Placement
 from shrink.runtime.tiling.piecewise import Piecewise
@@ -56,10 +56,10 @@ class Split:
         span: TiledSpan | None,
         variables: Sequence[keras.Variable],
         training: bool | None,
-        conv_gradients: bool,
+        run_node: NodeRunner,
     ) -> None:
         self._block, self._graph, self._training = block, graph, training
-        self._variables, self._conv_gradients = variables, conv_gradients
+        self._variables, self._run_node = variables, run_node
         self._span, self._locals = span, span.looped if span else {}
         self._nodes = list(self._locals) or graph.nodes[block.start : block.stop]
         self._roles = {node: local.role for node, local in self._locals.items()}
@@ -74,7 +74,7 @@ class Split:
 
     def run(self, values: MutableMapping[int, Any]) -> None:
         for node in self._span.hoisted if self._span else ():
-            run_node(node, values, self._training, self._conv_gradients)
+            self._run_node(node, values, self._training)
         extents = self._extents(values)
         sizes = {0: self._block.rows, **dict(enumerate(self._block.tile, start=1))}
         divisions = {axis: divide(extents[axis].values(), sizes[axis] or 1) for axis in extents}
@@ -131,8 +131,8 @@ class Split:
         )
 
     def _convolve(self, inputs: Sequence[Any]) -> list[Any]:
-        layer = self._nodes[0].operation
-        return [convolution.convolve(layer, inputs[0], own_gradients=self._conv_gradients)]
+        layer, own = self._nodes[0].operation, self._run_node.conv_gradients
+        return [convolution.convolve(layer, inputs[0], own_gradients=own)]
 
     def _extents(self, values: Mapping[int, Any]) -> dict[int, dict[int, Extent]]:
         extents = {}
@@ -168,7 +168,7 @@ class Split:
             elif role.startswith("global"):
                 values[result] = self._pool_tile(node, x, piece)
             else:
-                run_node(node, values, self._training, self._conv_gradients)
+                self._run_node(node, values, self._training)
         return [values[value_id] for value_id in self._live_out if value_id in values], normalized
 
     def _pool_tile(self, node: Node, x: tf.Tensor, piece: Piece) -> tf.Tensor:

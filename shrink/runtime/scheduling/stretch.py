@@ -16,6 +16,7 @@ from shrink.runtime.analysis.slicing import Cut, depends_on_position
 from shrink.runtime.capture.digests import SHAPE_OPS
 from shrink.runtime.capture.fusion import Fusion, LoopBody
 from shrink.runtime.capture.op_trace import OpTrace, run_again
+from shrink.runtime.residuals.softmax import has_long_rows, softmax
 from shrink.runtime.scheduling.dropout import draw_in_chunk
 from shrink.runtime.tiling.grid import Piece, as_index, indices, window
 from shrink.runtime.tiling.piecewise import Piecewise
@@ -25,7 +26,7 @@ _MOST_COPIED = 64  # elements of a constant that the loop's body gets its own co
 
 
 def run_in_chunks(
-    function: Callable[[list[Any]], list[Any]], inputs: Sequence[Any], axis: int, length: int
+    function: Callable[[list[Any]], list[Any]], inputs: Sequence[Any], axis: int, length: int, *, is_lean: bool = False
 ) -> list[Any]:
     """`function(inputs)`, with `length` positions of its first result's `axis` made at a time.
 
@@ -33,7 +34,7 @@ def run_in_chunks(
     if there can be no such loop.
     """
     trace = OpTrace(function, inputs)
-    run = _ChunkedRun(Fusion(trace, axis))
+    run = _ChunkedRun(Fusion(trace, axis), is_lean)
     parts = run.results(length)
     for variable, value in trace.writes:
         variable.assign(run.whole(value))
@@ -47,8 +48,8 @@ class _ChunkedRun:
     A cut tensor crosses the loop's edge with three axes: before, the positions, and after.
     """
 
-    def __init__(self, fusion: Fusion) -> None:
-        self._fusion, trace = fusion, fusion.trace
+    def __init__(self, fusion: Fusion, is_lean: bool) -> None:
+        self._fusion, self._is_lean, trace = fusion, is_lean, fusion.trace
         self._values = dict(zip((t.name for t in trace.inputs), trace.given.parts, strict=True))
         self._values |= {t.name: keras_api.current_value(variable) for variable, t in trace.reads}
         self._values |= trace.captures
@@ -164,7 +165,10 @@ class _ChunkedRun:
                     else parts[tensor.name, need]
                     for tensor, need in zip(op.inputs, needs, strict=True)
                 ]
-                made = _run_on_chunk(op, operands, cut, number, start)
+                if self._is_lean and op.type == "Softmax" and has_long_rows(operands[0]):
+                    made = [softmax(operands[0])]
+                else:
+                    made = _run_on_chunk(op, operands, cut, number, start)
                 for tensor, value, own in zip(op.outputs, made, cuts, strict=True):
                     if own and tensor.shape.rank is not None:
                         shape = shrunk(list(tensor.shape), tensor, own.axis)

@@ -21,6 +21,7 @@ class Piece:
 
     divisions: Mapping[int, Division]  # by axis
     number: Size
+    outputs: Sequence[tf.Tensor] = ()  # in a second run that asks for them, its part of the first's
 
     def index(self, axis: int) -> Size:
         later = [division.count for other, division in self.divisions.items() if other > axis]

@@ -8,7 +8,7 @@ more pass to gather their gradients. With those, each of the n elements x that s
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import keras
@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from shrink.errors import ShrinkError
 from shrink.internals import tf_api
+from shrink.runtime.residuals.saved import Results, block_run
 from shrink.runtime.snapshot import (
     Bundle,
     Snapshot,
@@ -24,9 +25,9 @@ from shrink.runtime.snapshot import (
     gradients_of,
     ops_made,
 )
-from shrink.runtime.tiling.grid import Piece, Placement, fold, zeros_after
+from shrink.runtime.tiling.grid import Piece, Placement, fold, put, window, zeros_after
 from shrink.runtime.tiling.statistics import Moments, Statistic
-from shrink.runtime.tiling.windows import Division
+from shrink.runtime.tiling.windows import Division, size_of
 
 _DRAWS_PER_TILE = 4096  # how far apart the tiles' seeds are
 
@@ -54,6 +55,7 @@ class Piecewise:
     levels: Sequence[Sequence[Statistic]] = ()
     # Overlapping tiles share their seeds: their layers draw by position.
     seeds_differ: bool = True
+    reads_outputs: bool = False  # the backward pass keeps them, and gives each tile its part
     moments: dict[Statistic, Moments] = field(default_factory=dict)
 
     def __call__(
@@ -66,6 +68,7 @@ class Piecewise:
         parts = self._given.parts
         self._wanted = [index for index, part in enumerate(parts) if tf_api.is_watched(part)]
         self._elements: dict[Statistic, tf.Tensor] = {}
+        self._saved: Results = {}  # by the forward loop, with the tiles along a new first axis
         with tf_api.unrecorded():
             for level in self.levels:
                 self._gather_moments(level)
@@ -74,6 +77,7 @@ class Piecewise:
                 outputs = results.parts
             else:
                 results, outputs = self._forward()
+        self._outputs = outputs if self.reads_outputs else []
         floats = [output for output in outputs if output.dtype.is_floating]
         sources = [*(parts[index] for index in self._wanted), *self._weights.values()]
 
@@ -105,10 +109,12 @@ class Piecewise:
         tile: Piece,
         parts: Sequence[tf.Tensor],
         moments: Mapping[Statistic, Moments] | None = None,
+        given: Results | None = None,
     ) -> tuple[Bundle, dict[Statistic, tf.Tensor]]:
         moments = moments or self._moments_in(tile)
         self._rebuilt = self._given.rebuild(parts)
-        with self._snapshot.scope(self._seeds(tile.number if self.seeds_differ else 0)):
+        seeds = self._seeds(tile.number if self.seeds_differ else 0)
+        with self._snapshot.scope(seeds), block_run(given, nested=False) as self._made:
             outputs, normalized = self.body(tile, self._rebuilt, moments)
         return Bundle(outputs), normalized
 
@@ -138,12 +144,16 @@ class Piecewise:
         self._given.follow_masks(self._rebuilt)
         placements = _for_parts(results, self.output_placements)
 
-        def step(number: tf.Tensor, wholes: list[tf.Tensor]) -> list[tf.Tensor]:
+        def step(number: tf.Tensor, carried: Any) -> Any:
             tile, parts = self._cut(number, self._given.parts)
             made = self._run(tile, parts)[0].parts
-            return [
+            wholes = [
                 tile.add(whole, tile.keep_owned(part, placement), placement)
-                for whole, part, placement in zip(wholes, made, placements, strict=True)
+                for whole, part, placement in zip(carried[0], made, placements, strict=True)
+            ]
+            return wholes, [
+                [put(*pair, [number]) for pair in zip(stack, _stacked(self._made[key]), strict=True)]
+                for key, stack in zip(keys, carried[1], strict=True)
             ]
 
         after = [*self._given.parts, *(variance for _, variance in self.moments.values())]
@@ -151,7 +161,14 @@ class Piecewise:
             zeros_after(part, {axis: extent.size for axis, extent in placement.items()}, after)
             for part, placement in zip(results.parts, placements, strict=True)
         ]
-        outputs = [tf.identity(output) for output in fold(self._count, step, wholes)]
+        keys = list(self._made)
+        stacks = [
+            [zeros_after(part, {0: self._count}, after) for part in _stacked(self._made[key])]
+            for key in keys
+        ]
+        wholes, stacks = fold(self._count, step, (wholes, stacks))
+        outputs = [tf.identity(whole) for whole in wholes]
+        self._saved = dict(zip(keys, stacks, strict=True))
         self._snapshot.commit(self._seeds(self._count))
         return results, outputs
 
@@ -215,9 +232,15 @@ class Piecewise:
         moment_gradients: Mapping[Statistic, Moments],
         moments: Mapping[Statistic, Moments] | None = None,
     ) -> list[Any]:
+        given = {
+            key: [_unstacked(each, tile.number) for each in stack]
+            for key, stack in self._saved.items()
+        }
+        outputs = [tile.take(*pair) for pair in zip(self._outputs, self.output_placements, strict=False)]
+        tile = replace(tile, outputs=outputs)
         with tf.GradientTape(watch_accessed_variables=False) as tape, ops_made("Softmax") as made:
             tape.watch(sources)
-            results, normalized = self._run(tile, parts, moments)
+            results, normalized = self._run(tile, parts, moments, given)
             targets = [tf.identity(part) for part in results.parts]
             normalized = {key: tf.identity(normalized[key]) for key in moment_gradients}
         placed = zip(targets, _for_parts(results, self.output_placements), strict=True)
@@ -233,6 +256,15 @@ class Piecewise:
             seeds.append((x, gradient))
         incoming = after_softmaxes(made, [gradient for _, gradient in seeds])
         return list(gradients_of(tape, zip((t for t, _ in seeds), incoming, strict=True), sources))
+
+
+def _stacked(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    return [tensor[None] for tensor in tensors]
+
+
+def _unstacked(stack: tf.Tensor, number: tf.Tensor) -> tf.Tensor:
+    sizes = [size_of(stack, axis) for axis in range(1, stack.shape.rank)]
+    return tf.squeeze(window(stack, [number, *[0] * len(sizes)], [1, *sizes]), 0)
 
 
 def _refuse(*_: Any) -> NoReturn:

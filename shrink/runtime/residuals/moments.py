@@ -1,0 +1,61 @@
+"""A normalization's mean and variance in one pass over its input, and only in a block's first run.
+
+With a shift c, mean = c + E[x - c] and variance = E[(x - c)^2] - E[x - c]^2. That difference
+cancels unless c is near the mean. So c is the mean of a sixteenth of the elements, which is within
+four standard deviations of it whatever the data.
+"""
+
+import contextlib
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from shrink.internals.patching import Patch
+from shrink.runtime.residuals.saved import saved, with_gradient
+
+_SAMPLED = 16
+_LEAST_ELEMENTS = 2**22  # a pass over fewer takes less than the two launches for the shift
+_moments = Patch(tf.nn, "moments")
+
+
+@contextlib.contextmanager
+def lean_moments(key: Hashable) -> Iterator[None]:
+    """Around the call of a normalization layer, which `key` stands for."""
+
+    def moments(plain: Any, x: Any, axes: Any, *, keepdims: bool = False) -> Sequence[tf.Tensor]:
+        if x.dtype not in (tf.float32, tf.float64):
+            return list(plain(x, axes, keepdims=keepdims))
+        axes = [axis % x.shape.rank for axis in tf.nest.flatten(axes)]
+        mean, variance = with_gradient(
+            saved(key, lambda: one_pass_moments(x, axes)),
+            x,
+            lambda *gradients: _input_gradient(x, mean, *gradients),
+        )
+        return [each if keepdims else tf.squeeze(each, axes) for each in (mean, variance)]
+
+    with _moments(moments):
+        yield
+
+
+def one_pass_moments(x: tf.Tensor, axes: Sequence[int]) -> tuple[tf.Tensor, tf.Tensor]:
+    """They keep the reduced axes."""
+    axis = max(axes, key=lambda axis: x.shape[axis] or 0)
+    length, count = x.shape[axis] or 0, x.shape.num_elements() or math.inf
+    if length < _SAMPLED // 4 or count < _LEAST_ELEMENTS:
+        mean = tf.reduce_mean(x, axes, keepdims=True)
+        return mean, tf.reduce_mean(tf.square(x - tf.stop_gradient(mean)), axes, keepdims=True)
+    sample = x[(*[slice(None)] * axis, slice(-(-length // _SAMPLED)))]
+    shift = tf.stop_gradient(tf.reduce_mean(sample, axes, keepdims=True))
+    gaps = x - shift
+    gap, square = (tf.reduce_mean(each, axes, keepdims=True) for each in (gaps, tf.square(gaps)))
+    return shift + gap, tf.maximum(square - tf.square(gap), 0)
+
+
+def _input_gradient(
+    x: tf.Tensor, mean: tf.Tensor, of_mean: tf.Tensor | None, of_variance: tf.Tensor | None
+) -> tf.Tensor:
+    of_mean, of_variance = (tf.zeros_like(mean) if g is None else g for g in (of_mean, of_variance))
+    count = tf.cast(tf.size(x, tf.int64) // tf.maximum(tf.size(mean, tf.int64), 1), x.dtype)
+    return of_mean / count + 2 * of_variance / count * (x - mean)
