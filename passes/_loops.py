@@ -57,7 +57,9 @@ def split_blocks(
             of.forward(start, norm + 1) + of.forward(start, stop) + of.backward(norm, stop) / 2
             for norm in norms
         )
-        return moments + (0 if runs_once else of.forward_again(start, stop)) + of.seconds(start, stop)
+        return (
+            moments + (0 if runs_once else of.forward_again(start, stop)) + of.seconds(start, stop)
+        )
 
     weights, entering = spans.weight_gradients(start, stop), spans.entering_gradients(start, stop)
     edges = spans.gradients[stop] + entering  # these gradients exist whole

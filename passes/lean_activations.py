@@ -16,11 +16,17 @@ from shrink.ir.workload import Workload
 from shrink.pass_api import Block, Declined, Rewrite, ScheduleOptions, SchedulePass
 from shrink.pass_api.costs import NodeCost
 from shrink.runtime.analysis.graph import Node
-from shrink.runtime.analysis.stock import CONVOLUTIONS, is_plain
+from shrink.runtime.analysis.stock import CONVOLUTIONS, is_plain, is_stock
 from shrink.runtime.capture.instructions import Fragment
 from shrink.runtime.plan import Schedule
-from shrink.runtime.residuals.activations import MAX_POOLINGS, NORMALIZATIONS, PRODUCTS, LeanGraph, is_product
 from shrink.runtime.residuals.pooling import MOST_TAPS
+from shrink.runtime.scheduling.lean_graph import (
+    MAX_POOLINGS,
+    NORMALIZATIONS,
+    PRODUCTS,
+    LeanGraph,
+    is_product,
+)
 
 _PHRASES = {
     "relu": "keeps only the result or the sign of each ReLU",
@@ -73,14 +79,18 @@ class _Lean(ScheduleOptions):
         form, layer = self._graph.relu_form(node.outputs[0]), node.operation
         one_pass = cost.output_bytes / self._bytes_per_second
         is_fused = form != "mask" and type(layer) in PRODUCTS  # into cuDNN's or cuBLAS's kernel
-        forward = max(cost.forward_seconds - 2 * one_pass * is_fused, min(one_pass, cost.forward_seconds))
+        forward = max(
+            cost.forward_seconds - 2 * one_pass * is_fused, min(one_pass, cost.forward_seconds)
+        )
         inputs = tuple(v for v in cost.saved if v in cost.inputs and node.variables)
         return dataclasses.replace(
             cost,
             saved=(*inputs, *(cost.outputs if form == "result" else ())),
             residuals=self._one_byte_each(node, cost) if form == "mask" else 0,
             forward_seconds=forward,
-            backward_seconds=max(cost.backward_seconds - (2 * one_pass if form == "index" else 0), 0),
+            backward_seconds=max(
+                cost.backward_seconds - (2 * one_pass if form == "index" else 0), 0
+            ),
             outlasts_block=True,
         )
 
@@ -120,7 +130,9 @@ def _kind(node: Node) -> str | None:
         return "norm"
     if isinstance(layer, keras.layers.MultiHeadAttention | keras.layers.Softmax):
         return "softmax"
-    if not isinstance(layer, keras.Layer) or not is_plain(layer):
+    if not isinstance(layer, keras.Layer):  # as `keras.ops.relu` makes
+        return "relu" if type(layer).__name__ == "Relu" and is_stock(layer) else None
+    if not is_plain(layer):
         return None
     if type(layer) in MAX_POOLINGS:
         return "pool" if math.prod(layer.pool_size) <= MOST_TAPS else None

@@ -9,8 +9,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-_SCALED = ("residuals", "forward_work", "backward_work", "forward_seconds", "backward_seconds")
-_SCALED += ("output_bytes",)
+_SCALED = (
+    *("residuals", "forward_work", "backward_work", "output_bytes"),
+    *("forward_seconds", "backward_seconds"),
+)
 _LAST_NODES = 6  # of a span, among which those that need no second run are looked for
 
 

@@ -34,7 +34,10 @@ def list_candidates(
 
     Without `whole_step`, they only have blocks, which hold in the user's own loop too.
     """
-    given, (low, high) = profile, (_under_passes(chain, proposals) for chain in (profile.low, profile.high))
+    given, (low, high) = (
+        profile,
+        (_under_passes(chain, proposals) for chain in (profile.low, profile.high)),
+    )
     profile = dataclasses.replace(profile, low=low, high=high)
     plain = StepOption(profile.batch_size, len(high.nodes), profile.update_copies)
     steps = [plain]
@@ -70,8 +73,12 @@ def list_candidates(
     ]
     if alone := frozenset(name for name, options in proposals.items() if options.stands_alone):
         if not approximate:
-            others.insert(0, _with_constant_fields(dataclasses.replace(first, passes=alone), proposals))
-        spans = Placement(given, proposals, plain.rows, plain.update_copies, plain.pinned).costs.spans
+            others.insert(
+                0, _with_constant_fields(dataclasses.replace(first, passes=alone), proposals)
+            )
+        spans = Placement(
+            given, proposals, plain.rows, plain.update_copies, plain.pinned
+        ).costs.spans
         whole = spans.plain(0, plain.stop).peak, spans.seconds(0, plain.stop)
         return [Candidate(first.schedule, *whole), *others]
     if not others or any(options.is_baseline for options in proposals.values()):

@@ -1,5 +1,9 @@
-"""Writes the files of the current format version. Run it once, when FORMAT has been raised."""
+"""Writes files of the current format version. Run it once, when FORMAT has been raised.
 
+python -m tests.formats.write every_block lean_activations
+"""
+
+import sys
 from pathlib import Path
 
 import keras
@@ -30,6 +34,15 @@ def every_block():
     )
     small.compile("adam", "sparse_categorical_crossentropy")
     return small, RANDOM.random((4, 12, 12, 1)), RANDOM.integers(5, size=(4, 10))
+
+
+def lean_activations():
+    stack = [layers.Conv2D(2, 3), layers.BatchNormalization(), layers.ReLU(), layers.Conv2D(2, 3)]
+    model = keras.Sequential([keras.Input((8, 8, 1)), *stack, layers.MaxPooling2D()])
+    segment = Block("recompute", 0, 4, keeps_products=True)
+    small = scheduled(model, segment, lean_activations=True)
+    small.compile(keras.optimizers.SGD(0.1), "mse")
+    return small, RANDOM.random((4, 8, 8, 1)), RANDOM.random((4, 2, 2, 2))
 
 
 def every_approximation():
@@ -102,8 +115,8 @@ def own_step():
 
 if __name__ == "__main__":
     keras.utils.set_random_seed(0)
-    makers = every_block, every_approximation, converted, subclassed, inside_blocks
-    for make in (*makers, opened_call, own_step, packed, stretches):
+    # A version needs files only for what it stores differently from the one before it.
+    for make in [globals()[name] for name in sys.argv[1:]]:
         path = Path(__file__).with_name(f"{FORMAT}-{make.__name__}.keras")
         if not path.exists():
             model, x, y = make()

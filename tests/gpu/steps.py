@@ -27,6 +27,10 @@ def image(count=8):
     return [keras.Input((192, 192, 3)), *convolutions(count)]
 
 
+def pooled():
+    return [keras.Input((192, 192, 3)), *convolutions(3, layers.MaxPooling2D())]
+
+
 def pixels():
     more = (layers.BatchNormalization(), layers.Dropout(0.1))
     return [
@@ -60,6 +64,7 @@ CASES = {
     "microbatch": (lambda: image(3), 64, 0.2),
     "tile": (pixels, 4, 0.4),
     "chunk": (attention, 16, 0.3),
+    "lean-activations": (pooled, 16, 0.7),
     "lean-update": (wide, 512, 0.95),
     "float16": (lambda: image(3), 16, 0.8),
     "half-weights": (table, 512, 0.8),

@@ -42,6 +42,11 @@ def block_run(
         _runs.reset(token)
 
 
+def is_saving(key: Hashable | None = None) -> bool:
+    """Whether a block is running, and with a `key`, one that keeps this large result."""
+    return any(key is None or key in run.kept for run in _runs.get())
+
+
 def saved(
     key: Hashable, compute: Callable[[], Sequence[tf.Tensor]], *, is_large: bool = False
 ) -> Sequence[tf.Tensor]:

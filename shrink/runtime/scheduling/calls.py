@@ -14,8 +14,8 @@ from shrink.internals import keras_api, tf_api
 from shrink.runtime import lora
 from shrink.runtime.analysis.graph import Node
 from shrink.runtime.analysis.stock import CONVOLUTIONS, is_plain
-from shrink.runtime.residuals.activations import LeanGraph
 from shrink.runtime.scheduling import convolution
+from shrink.runtime.scheduling.lean_graph import LeanGraph
 from shrink.runtime.snapshot import barrier
 
 Values = MutableMapping[int, Any]

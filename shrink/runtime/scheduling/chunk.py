@@ -89,7 +89,12 @@ def run_chunked(
 
 
 def _along_time(
-    function: Callable[[Piece, list[Any]], Any], how: _Chunked, inputs: list[Any], cut: list[bool], *, reads_outputs: bool = False
+    function: Callable[[Piece, list[Any]], Any],
+    how: _Chunked,
+    inputs: list[Any],
+    cut: list[bool],
+    *,
+    reads_outputs: bool = False,
 ) -> Any:
     placement = {1: Extent(size_of(inputs[0], 1))}
     return Piecewise(
@@ -163,7 +168,8 @@ def _attention(
         mask = None
         for other in allowed:
             mask = other if mask is None else mask & other
-        attend = functools.partial(keras_api.attend, layer, *parts[:3], mask, how.training)
+        q, k, v = parts[:3]
+        attend = functools.partial(keras_api.attend, layer, q, k, v, mask, how.training)
         return attention(attend, next(iter(chunk.outputs), None)) if how.is_lean else attend()
 
     cut = [True, False, False, *(mask.shape[1] != 1 for mask in masks)]

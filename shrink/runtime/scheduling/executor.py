@@ -16,10 +16,10 @@ from shrink.runtime.analysis.traits import Effects, Traits, effects_of, traits_o
 from shrink.runtime.capture.instructions import Fragment
 from shrink.runtime.outgrown import warn_outgrown
 from shrink.runtime.plan import Block, Plan
-from shrink.runtime.residuals.activations import LeanGraph
 from shrink.runtime.scheduling.calls import NodeRunner, Values
 from shrink.runtime.scheduling.chunk import may_chunk, run_chunked
 from shrink.runtime.scheduling.head import Head
+from shrink.runtime.scheduling.lean_graph import LeanGraph
 from shrink.runtime.scheduling.recompute import recompute
 from shrink.runtime.scheduling.split import Split, may_split
 

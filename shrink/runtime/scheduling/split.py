@@ -115,7 +115,8 @@ class Split:
     def _statistic(self, node: Node, values: Mapping[int, Any]) -> Statistic | None:
         """What must be gathered for the node. A micro-batch holds all of a sample's own."""
         if takes_batch_statistics(node, self._training):
-            return BatchStatistic(node.operation, self._placements[node.inputs[0]])
+            is_lean = self._run_node.lean is not None
+            return BatchStatistic(node.operation, self._placements[node.inputs[0]], is_lean)
         if self._span is None or not (groups := self._locals[node].groups):
             return None
         x, axis = self._graph.tensors[node.inputs[0]], self._span.channel_axis

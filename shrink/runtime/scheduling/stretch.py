@@ -26,7 +26,12 @@ _MOST_COPIED = 64  # elements of a constant that the loop's body gets its own co
 
 
 def run_in_chunks(
-    function: Callable[[list[Any]], list[Any]], inputs: Sequence[Any], axis: int, length: int, *, is_lean: bool = False
+    function: Callable[[list[Any]], list[Any]],
+    inputs: Sequence[Any],
+    axis: int,
+    length: int,
+    *,
+    is_lean: bool = False,
 ) -> list[Any]:
     """`function(inputs)`, with `length` positions of its first result's `axis` made at a time.
 

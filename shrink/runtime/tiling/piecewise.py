@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from shrink.errors import ShrinkError
 from shrink.internals import tf_api
-from shrink.runtime.residuals.saved import Results, block_run
+from shrink.runtime.residuals.saved import Results, block_run, saved
 from shrink.runtime.snapshot import (
     Bundle,
     Snapshot,
@@ -133,7 +133,12 @@ class Piecewise:
                 for statistic, total in zip(level, totals, strict=True)
             ]
 
-        totals = fold(self._count, step, [statistic.zeros() for statistic in level])
+        def gather() -> list[tf.Tensor]:
+            return list(tf.nest.flatten(fold(self._count, step, [each.zeros() for each in level])))
+
+        # A checkpointed segment around this loop gathers them in its first run only.
+        found = saved(tuple(statistic.layer for statistic in level), gather)
+        totals = (found[start : start + 3] for start in range(0, len(found), 3))
         for statistic, (elements, mean, squares) in zip(level, totals, strict=True):
             self._elements[statistic] = elements
             self.moments[statistic] = (mean, squares / elements)
@@ -152,7 +157,10 @@ class Piecewise:
                 for whole, part, placement in zip(carried[0], made, placements, strict=True)
             ]
             return wholes, [
-                [put(*pair, [number]) for pair in zip(stack, _stacked(self._made[key]), strict=True)]
+                [
+                    put(*pair, [number])
+                    for pair in zip(stack, _stacked(self._made[key]), strict=True)
+                ]
                 for key, stack in zip(keys, carried[1], strict=True)
             ]
 
@@ -236,7 +244,9 @@ class Piecewise:
             key: [_unstacked(each, tile.number) for each in stack]
             for key, stack in self._saved.items()
         }
-        outputs = [tile.take(*pair) for pair in zip(self._outputs, self.output_placements, strict=False)]
+        outputs = [
+            tile.take(*pair) for pair in zip(self._outputs, self.output_placements, strict=False)
+        ]
         tile = replace(tile, outputs=outputs)
         with tf.GradientTape(watch_accessed_variables=False) as tape, ops_made("Softmax") as made:
             tape.watch(sources)

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from shrink.runtime.residuals.moments import one_pass_moments
 from shrink.runtime.tiling.grid import Piece, Placement
 from shrink.runtime.tiling.windows import Size, size_of
 
@@ -76,6 +77,8 @@ class Statistic(ABC):
 class BatchStatistic(Statistic):
     """BatchNormalization's. A moment has one number for each channel."""
 
+    in_one_pass: bool = False  # which takes less time only where XLA fuses the two sums
+
     def zeros(self) -> Totals:
         zeros = tf.zeros(self.layer.moving_mean.shape, self.layer.moving_mean.dtype)
         return tf.zeros((), zeros.dtype), zeros, zeros
@@ -85,6 +88,9 @@ class BatchStatistic(Statistic):
         count = math.prod(tf.cast(size_of(x, axis), x.dtype) for axis in axes)
         if mask is not None:
             count = tf.round(count * tf.reduce_mean(tf.cast(mask, x.dtype)))
+        elif self.in_one_pass:
+            mean, variance = (tf.reshape(each, [-1]) for each in one_pass_moments(x, axes))
+            return count, mean, count * variance
         mean = tf.math.divide_no_nan(tf.reduce_sum(tile.keep_owned(x, self.placement), axes), count)
         deviations = tf.math.squared_difference(x, self.spread(mean, x.shape.rank))
         return count, mean, tf.reduce_sum(tile.keep_owned(deviations, self.placement), axes)
