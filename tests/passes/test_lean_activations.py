@@ -172,6 +172,18 @@ def test_a_gradient_of_a_gradient_is_the_same():
     )
 
 
+def test_a_tape_outside_the_compiled_call_gets_the_same_gradient():
+    model = u_net()
+    x = tf.constant(random_batch(model, 3)[0])
+
+    def gradient(model):
+        with tf.GradientTape() as tape:
+            y = tf.function(model, jit_compile=True, autograph=False)(x, training=True) ** 2
+        return tape.gradient(y, model.trainable_weights[0])
+
+    np.testing.assert_allclose(gradient(lean(model)), gradient(model), rtol=1e-3, atol=1e-3)
+
+
 def test_alone_it_lowers_the_peak_and_is_saved_with_the_model(tmp_path):
     stack = [convolution(16), convolution(16), layers.MaxPooling2D(), convolution(16)]
     model = keras.Sequential([keras.Input((64, 64, 3)), *stack, layers.Dense(1)])

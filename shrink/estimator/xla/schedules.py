@@ -39,29 +39,10 @@ class _Dependencies:
         self.kernels = computation.kernels
         self.producers = {value: kernel for kernel in self.kernels for value in kernel.outputs}
         self.before = {kernel: self._producers_of(kernel.reads) for kernel in self.kernels}
-        self._make_masks_early()
         self.after: dict[Kernel, list[Kernel]] = {kernel: [] for kernel in self.kernels}
         for kernel, earlier in self.before.items():
             for producer in earlier:
                 self.after[producer].append(kernel)
-
-    def _make_masks_early(self) -> None:
-        """A ReLU's mask, behind its own barrier, comes before all else that reads the result.
-
-        XLA may also make it late, but only where that takes less memory.
-        """
-        lone = (k for k in self.kernels if k.kind is Kind.BARRIER and len(k.reads) == 1)
-        makers = (maker for barrier in lone for maker in self.before[barrier])
-        masks = {
-            value: maker
-            for maker in makers
-            if len(self.before[maker]) == 1 and [each.dtype for each in maker.outputs] == ["bool"]
-            for value in maker.reads.keys() & self.producers.keys()
-        }
-        for kernel in self.kernels if masks else ():
-            if kernel not in masks.values():
-                earlier = (masks[value] for value in kernel.reads if value in masks)
-                self.before[kernel] = list(dict.fromkeys([*self.before[kernel], *earlier]))
 
     def _producers_of(self, values: Any) -> list[Kernel]:
         return list(dict.fromkeys(self.producers[v] for v in values if v in self.producers))

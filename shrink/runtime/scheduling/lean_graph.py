@@ -30,7 +30,8 @@ NORMALIZATIONS = (layers.BatchNormalization, layers.GroupNormalization)
 PRODUCTS = CONVOLUTIONS | {layers.Dense, layers.EinsumDense}
 MAX_POOLINGS = (layers.MaxPooling1D, layers.MaxPooling2D, layers.MaxPooling3D)
 # The backward passes of these do not read their inputs.
-_FORGETFUL = ("dropout", "spatial-dropout", "flatten", "upsampling", "concatenate", "pooling")
+_FORGETFUL = ("dropout", "spatial-dropout", "upsampling", "concatenate", "pooling")
+_RESHAPES = (layers.Flatten, layers.Reshape)
 _ONLY_POOLED = "_shrink_only_pooled"  # marks the result of a ReLU whose form is "index"
 
 
@@ -39,6 +40,7 @@ class LeanGraph:
 
     def __init__(self, graph: Graph) -> None:
         self._outputs = graph.outputs
+        self._makers = {value_id: node for node in graph.nodes for value_id in node.outputs}
         self._readers: dict[int, list[Node]] = {}
         for node in graph.nodes:
             for value_id in node.inputs:
@@ -49,7 +51,16 @@ class LeanGraph:
         readers = [node.operation for node in self._readers.get(value_id, ())]
         if value_id in self._outputs or not all(map(_forgets_input, readers)):
             return "result"
-        return "index" if len(readers) == 1 and type(readers[0]) in MAX_POOLINGS else "mask"
+        if len(readers) == 1 and type(readers[0]) in MAX_POOLINGS:
+            return "index"
+        # After anything but a product, XLA makes the result again from what is kept anyway.
+        relu = self._makers[value_id]
+        makers = [relu, *(self._makers[v] for v in relu.inputs if v in self._makers)]
+        follows_product = type(relu.operation) in PRODUCTS or any(map(is_product, makers))
+        return "mask" if follows_product else "result"
+
+    def _is_reshaped(self, value_id: int) -> bool:
+        return all(type(node.operation) in _RESHAPES for node in self._readers.get(value_id, ()))
 
     def kept(self, live_out: Iterable[int], sparing: Iterable[Node]) -> set[Hashable]:
         """What a checkpointed segment keeps, so that it need not make all of these values again.
@@ -86,7 +97,7 @@ class LeanGraph:
         scope = y.op.name.rpartition("/")[0] or "lean"
         with tf.name_scope(f"{scope}/"):  # the report finds a tensor's layer by its name
             if y.op.type == "Relu" and not tf_api.has_custom_gradient(y.op):
-                return _relu(key, y, self.relu_form(value_id))
+                return _relu(key, y, self.relu_form(value_id), self._is_reshaped(value_id))
             if type(node.operation) in MAX_POOLINGS:
                 return _max_pool(key, y)
             if is_product(node):
@@ -95,14 +106,20 @@ class LeanGraph:
         return y
 
 
-def _relu(key: Hashable, y: tf.Tensor, form: ReluForm) -> tf.Tensor:
+def _relu(key: Hashable, y: tf.Tensor, form: ReluForm, is_reshaped: bool) -> tf.Tensor:
     x = y.op.inputs[0]
     if form == "index":
         setattr(y, _ONLY_POOLED, True)
     if form == "index" or not (tf_api.is_watched(y) or is_saving(key)):
         return y
-    if form == "mask":  # without the barrier, XLA would keep y and make the mask from it later
-        (is_on,) = saved(key, lambda: barrier([tf.not_equal(y, 0)]), is_large=True)
+    if form == "mask":
+        with tf_api.unrecorded():
+            made = tf.not_equal(y, 0)
+        if is_reshaped:  # XLA makes the mask while it changes y's layout, so y must not wait for it
+            made = barrier([made])[0]
+        else:
+            y, made = _together(y, made)
+        (is_on,) = saved(key, lambda: [made], is_large=True)
         return with_gradient([y], x, lambda g: _where(is_on, g))[0]
     (y,) = saved(key, lambda: [y], is_large=True)
     return with_gradient([y], x, lambda g: _where(tf.not_equal(y, 0), g))[0]
@@ -121,7 +138,8 @@ def _max_pool(key: Hashable, y: tf.Tensor) -> tf.Tensor:
         largest, made = pool.forward(is_rectified=is_rectified)
         largest = tf.squeeze(largest, y.op.get_attr("squeeze_dims")) if is_1d else largest
         largest.set_shape(y.shape)
-    (index,) = saved(key, lambda: barrier([made]), is_large=True)
+    largest, made = _together(largest, made)
+    (index,) = saved(key, lambda: [made], is_large=True)
 
     def backward(incoming: tf.Tensor) -> tf.Tensor:
         if not is_1d:
@@ -132,6 +150,14 @@ def _max_pool(key: Hashable, y: tf.Tensor) -> tf.Tensor:
     return with_gradient([largest], x.op.inputs[0] if is_rectified else x, backward)[0]
 
 
+def _together(result: tf.Tensor, residual: tf.Tensor) -> list[tf.Tensor]:
+    """Otherwise XLA may keep a residual's large source, and make it in the backward pass."""
+    # A tape outside the traced function differentiates the graph, barrier and all.
+    as_identity = {"XlaOptimizationBarrier": "IdentityN"}
+    with tf_api.unrecorded(), result.graph.gradient_override_map(as_identity):
+        return barrier([result, residual])
+
+
 def is_product(node: Node) -> bool:
     """Without an activation, whose gradient would need the product again."""
     layer = node.operation
@@ -139,7 +165,7 @@ def is_product(node: Node) -> bool:
 
 
 def _forgets_input(layer: Any) -> bool:
-    return kind_of(layer, ROWS) in _FORGETFUL or type(layer) in (layers.Add, layers.Reshape)
+    return kind_of(layer, ROWS) in _FORGETFUL or type(layer) in (layers.Add, *_RESHAPES)
 
 
 def _where(is_on: tf.Tensor, gradient: tf.Tensor) -> tf.Tensor:
