@@ -6,8 +6,8 @@
     python benchmarks/measure.py denoiser --device dry            # by `fit` on a dry GPU
 
 One process builds and saves the model. A second, which holds nothing else, trains it with the
-GPU's allocator on the CPU, trains it on a dry GPU as large as the budget, or lowers its step for
-benchmarks/xla.py. Prints one line of JSON.
+GPU's allocator on the CPU, or on a dry GPU as large as the budget. For a GPU, the first process
+lowers the step for benchmarks/xla.py instead. Prints one line of JSON.
 """
 
 import argparse
@@ -36,6 +36,7 @@ Facts = dict[str, Any]
 _MIB = 2**20
 _ROOMY_CAP = 16e9
 _FIRST_REGION_MIB = 2  # what the allocator claims for the very first tensor
+_server: dict[str, bool] = {}  # how the fork server was started
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ class Job:
     capability: int = 86  # of the dry GPU
     estimate: bool = False  # add `estimated_bytes` for a model that is not rewritten
     cases: str = "workloads"  # the module that holds CASES
-    rival: str | None = None  # on the CPU, train as this one of rivals.py does
+    rival: str | None = None  # train as this one of rivals.py does
+    setting: str = ""  # the rival's
     pairs: int = 0  # on the CPU, add `slowdown` from so many steps in turn with the plain model's
 
     @property
@@ -62,20 +64,36 @@ class Job:
         return self.cap or (None if self.tight else self.budget)
 
 
-def measure(job: Job, *, keep_program: Path | None = None) -> Facts:
-    """`peak_bytes`, on the CPU `step_seconds`, and what the rewrite reported; or an `error`."""
+def measure(job: Job) -> Facts:
+    """`peak_bytes`, a time except on the dry GPU, and what the rewrite reported; or an `error`."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        facts = _in_new_process(_prepare, job, folder)
+        if job.device == "gpu":
+            return _compile(job, folder / "step.mlir")
+        facts = {} if job.rival else _in_new_process(_prepare, job, folder)
         if "error" not in facts:
-            stage = {"cpu": _train, "dry": _train_dry, "gpu": _lower}[job.device]
+            stage = {"cpu": _train, "dry": _train_dry}[job.device]
             facts |= _in_new_process(stage, _with_room(job, facts), folder)
-        if "error" in facts or job.device != "gpu":
-            return facts
-        if keep_program:
-            keep_program.write_text((folder / "step.mlir").read_text())
-        facts |= xla.examine(folder / "step.mlir")
-    if job.limit and not xla.fits(facts.get("peak_bytes", 0), job.limit):
+        return facts
+
+
+def lower(job: Job, program: Path) -> Facts:
+    """Write the training step as StableHLO. Gives what the rewrite or the rival reported.
+
+    An `error` is `final` where another try would give the same.
+    """
+    with tempfile.TemporaryDirectory() as name:
+        facts = _in_new_process(_lower, job, Path(name))
+        if "error" not in facts:
+            program.write_text(Path(name, "step.mlir").read_text())
+        return facts
+
+
+def _compile(job: Job, program: Path) -> Facts:
+    facts = lower(job, program)
+    if "error" not in facts:
+        facts |= xla.examine(program)
+    if "error" not in facts and job.limit and not xla.fits(facts["peak_bytes"], job.limit):
         facts["error"] = "over the limit"
     return facts
 
@@ -110,8 +128,9 @@ def _in_new_process(stage: Callable[[Job, Path], Facts], job: Job, folder: Path)
         settings = _dry_card(job) | settings
     settings["TF_ENABLE_ONEDNN_OPTS"] = str(int(job.onednn))
     # A fork of a server that has only imported TensorFlow is as clean as a new process, and
-    # starts seconds sooner. The import decides on oneDNN, so the server has it off.
-    context: Any = multiprocessing.get_context("spawn" if job.onednn else "forkserver")
+    # starts seconds sooner. The import decides on oneDNN, so the server keeps the first job's.
+    can_fork = _server.setdefault("onednn", job.onednn) == job.onednn
+    context: Any = multiprocessing.get_context("forkserver" if can_fork else "spawn")
     context.set_forkserver_preload(["tensorflow", "keras"])
     process = context.Process(target=_run_stage, args=(stage, job, folder), daemon=True)
     answer, log = folder / "answer.json", folder / "log.txt"
@@ -135,7 +154,14 @@ def _run_stage(stage: Callable[[Job, Path], Facts], job: Job, folder: Path) -> N
         os.environ["TF_CPU_BFC_MEM_LIMIT_IN_MB"] = str(_cap_mib(job))
     if stage is _train_dry:
         os.environ.update(_dry_card(job))
-    facts = stage(job, folder)
+    try:
+        facts = stage(job, folder)
+    except Exception as error:
+        if not job.rival or isinstance(error, ImportError):
+            raise
+        # Keras puts the cause in bold, between the layer's name and its arguments.
+        cause = str(error).split("\x1b[1m")[-1].split("\x1b[0m")[0].strip().partition("\n")[0]
+        facts = {"error": f"{type(error).__name__}: {cause}", "final": True}
     (folder / "answer.json").write_text(json.dumps(facts))
 
 
@@ -151,8 +177,6 @@ def _cap_mib(job: Job) -> int:
 
 def _prepare(job: Job, folder: Path) -> Facts:
     case = _build(job)
-    if job.pairs:
-        case.model.save(folder / "plain.keras")
     model, facts = _rewrite(job, case)
     (folder / "batch.pickle").write_bytes(pickle.dumps(case.batch()))
     if case.saved and "error" not in facts:
@@ -168,9 +192,11 @@ def _build(job: Job) -> Any:
 
 
 def _rewrite(job: Job, case: Any) -> tuple[Any, Facts]:
+    from checkpoints import blocks_of
+
     import shrink
 
-    model, facts = case.model, {}
+    model, facts = case.model, {"batch_size": case.batch_size, "blocks": len(blocks_of(case.model))}
     workload = {"batch_size": case.batch_size, "device": "cpu" if job.device == "cpu" else "gpu"}
     workload |= {"data": case.data} | ({"jit_compile": False} if job.no_xla else {})
     if job.budget:
@@ -187,14 +213,22 @@ def _rewrite(job: Job, case: Any) -> tuple[Any, Facts]:
                 **({"reserve": 0} if job.tight else {}),
             )
         except shrink.BudgetError as error:
-            return model, {"error": "no plan fits", "smallest_bytes": error.smallest_bytes}
+            facts |= {"error": "no plan fits", "smallest_bytes": error.smallest_bytes}
+            return model, facts | {"final": True}
         report = shrink.report(model).to_dict()
         facts["rewrite_seconds"] = round(time.perf_counter() - started, 1)
         facts["passes"] = [applied["name"] for applied in report["passes"]]
         facts["estimated_bytes"] = report["after"]["peak_bytes"]
+        facts["estimated_slowdown"] = report["after"]["slowdown"]
     elif job.estimate or job.device == "dry":
         facts["estimated_bytes"] = shrink.estimate(model, **workload).peak_bytes
     return model, facts
+
+
+def _as_rival(job: Job) -> tuple[Any, Facts]:
+    import rivals
+
+    return rivals.RIVALS[job.rival](lambda: _build(job), job.setting)
 
 
 def _open(job: Job, folder: Path) -> Any:
@@ -219,10 +253,11 @@ def _train(job: Job, folder: Path) -> Facts:
     fastest, loss = math.inf, math.nan
     try:
         if job.rival:
-            rival = importlib.import_module("rivals").RIVALS[job.rival]
-            model, data = rival(folder / "model.keras", _batch(folder))
+            case, facts = _as_rival(job)
+            model, batch = case.model, case.batch()
         else:
-            model, data = _open(job, folder), tf.data.Dataset.from_tensors(_batch(folder))
+            model, batch, facts = _open(job, folder), _batch(folder), {}
+        data = tf.data.Dataset.from_tensors(batch).repeat(facts.get("micro_steps", 1))
         tf.config.experimental.reset_memory_stats("CPU:0")
         for _ in range(job.steps):
             started = time.perf_counter()
@@ -238,8 +273,8 @@ def _train(job: Job, folder: Path) -> Facts:
     if not math.isfinite(loss):
         return {"error": f"the loss is {loss}"}
     peak = tf.config.experimental.get_memory_info("CPU:0")["peak"]
-    facts = {"peak_bytes": peak, "step_seconds": round(fastest, 3)}
-    return facts | ({"slowdown": _slowdown(model, data, job, folder)} if job.pairs else {})
+    facts |= {"peak_bytes": peak, "step_seconds": round(fastest, 3)}
+    return facts | ({"slowdown": _slowdown(model, data, job)} if job.pairs else {})
 
 
 def _train_dry(job: Job, folder: Path) -> Facts:
@@ -278,9 +313,8 @@ def _train_dry(job: Job, folder: Path) -> Facts:
     }
 
 
-def _slowdown(model: Any, data: Any, job: Job, folder: Path) -> float:
+def _slowdown(model: Any, data: Any, job: Job) -> float:
     """A shared machine's speed drifts, so only steps that are next to each other compare."""
-    import keras
     import tensorflow as tf
 
     def seconds(model: Any, data: Any) -> float:
@@ -288,8 +322,8 @@ def _slowdown(model: Any, data: Any, job: Job, folder: Path) -> float:
         model.fit(data, shuffle=False, verbose=0)
         return time.perf_counter() - started
 
-    plain = keras.saving.load_model(folder / "plain.keras")
-    whole = tf.data.Dataset.from_tensors(_batch(folder))
+    case = _build(job)
+    plain, whole = case.model, tf.data.Dataset.from_tensors(case.batch())
     seconds(plain, whole)  # traces the step
     ratios = [seconds(model, data) / seconds(plain, whole) for _ in range(job.pairs)]
     return round(statistics.median(ratios), 3)
@@ -298,14 +332,22 @@ def _slowdown(model: Any, data: Any, job: Job, folder: Path) -> float:
 def _lower(job: Job, folder: Path) -> Facts:
     import tensorflow as tf
 
-    model, batch = _open(job, folder), tf.nest.map_structure(tf.constant, _batch(folder))
+    if job.rival:
+        case, facts = _as_rival(job)
+        model = case.model
+    else:
+        case = _build(job)
+        model, facts = _rewrite(job, case)
+    if "error" in facts:
+        return facts
+    batch = tf.nest.map_structure(tf.constant, case.batch())
     if model.loss is not None and not model.optimizer.built:
         model.optimizer.build(model.trainable_variables)
     step = tf.function(model.train_step, jit_compile=True)
     step.get_concrete_function(batch)  # makes the variables that a first step would
     lowered = step.experimental_get_compiler_ir(batch)
     (folder / "step.mlir").write_text(lowered(stage="stablehlo"))
-    return {}
+    return facts
 
 
 def main() -> int:
@@ -322,6 +364,8 @@ def main() -> int:
     parser.add_argument("--cap", type=float, help="the limit in bytes (default: the budget)")
     parser.add_argument("--steps", type=int, help="training steps on the CPU")
     parser.add_argument("--pairs", type=int, help="steps in turn with the plain model's")
+    parser.add_argument("--rival", help="train as this one of rivals.py does")
+    parser.add_argument("--setting", help="the rival's")
     parser.add_argument("--onednn", action="store_true", help="use oneDNN's CPU kernels")
     parser.add_argument("--estimate", action="store_true", help="also give shrink's estimate")
     parser.add_argument("--cases", help="the module that holds CASES")

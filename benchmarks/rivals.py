@@ -1,74 +1,70 @@
-"""What a Keras user can do today without shrink. Each takes a saved model and its batch."""
+"""What a Keras user can do today without shrink.
 
-import math
-from collections.abc import Callable
-from pathlib import Path
+Each takes a workload's builder and a setting. It gives the changed workload, and facts about it:
+`inexact` says how its arithmetic differs from the plain model's.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import checkpoints
 import keras
-import tensorflow as tf
+from workloads import Case
 
-from shrink.runtime.analysis.graph import Graph
+from shrink.internals.keras_api import all_layers
 
-Batch = tuple[Any, ...]
-ACCUMULATED_PIECES = 4
-
-
-def remat_scope(path: Path, batch: Batch) -> tuple[keras.Model, tf.data.Dataset]:
-    with keras.RematScope("activations"):  # its other modes raise in `fit`
-        return keras.saving.load_model(path), tf.data.Dataset.from_tensors(batch)
+Build = Callable[[], Case]
+Changed = tuple[Case, dict[str, Any]]
 
 
-def accumulation(path: Path, batch: Batch) -> tuple[keras.Model, tf.data.Dataset]:
-    """One update from smaller batches."""
-    model = keras.saving.load_model(path)
-    config = {**model.optimizer.get_config(), "gradient_accumulation_steps": ACCUMULATED_PIECES}
-    model.compile(type(model.optimizer).from_config(config), model.loss)
-    rows = len(batch[0]) // ACCUMULATED_PIECES
-    return model, tf.data.Dataset.from_tensor_slices(batch).batch(rows, drop_remainder=True)
+def remat_scope(build: Build, mode: str) -> Changed:
+    if mode == "blocks":
+        keras.backend.clear_session()  # so that both builds give their layers the same names
+        names = [block.name for block in checkpoints.blocks_of(build().model)]
+        keras.backend.clear_session()
+        with keras.RematScope("list_of_layers", layer_names=names):
+            case = build()
+        return case, _run_twice(checkpoints.blocks_of(case.model))
+    with keras.RematScope(mode):
+        case = build()
+    return case, {} if mode == "activations" else _run_twice([case.model])
 
 
-class Checkpointed(keras.Model):
-    """`tf.recompute_grad` around every run of about the square root of the layers."""
-
-    def __init__(self, inner: keras.Model) -> None:
-        super().__init__()
-        self.inner, self.graph, self.built = inner, Graph(inner), True
-
-    def call(self, inputs: Any, training: bool | None = None) -> Any:
-        nodes, values = self.graph.nodes, {self.graph.inputs[0]: inputs}
-        length = math.ceil(math.sqrt(len(nodes)))
-        last = (len(nodes) - 1) // length * length
-        for start in range(0, last, length):
-            taken, handed = self.graph.boundary(start, start + length)
-            run = tf.recompute_grad(
-                _segment(nodes[start : start + length], taken, handed, training)
-            )
-            values.update(zip(handed, run(*(values[slot] for slot in taken)), strict=True))
-        for node in nodes[last:]:  # its gradients are due at once
-            node.run(values, training)
-        return values[self.graph.outputs[0]]
+def recompute_grad(build: Build, placement: str) -> Changed:
+    case = build()
+    return case, _run_twice(checkpoints.place(case, placement))
 
 
-def _segment(nodes: Any, taken: list[int], handed: list[int], training: bool | None) -> Any:
-    def run(*inputs: Any) -> list[Any]:
-        values = dict(zip(taken, inputs, strict=True))
-        for node in nodes:
-            node.run(values, training)
-        return [values[slot] for slot in handed]
-
-    return run
-
-
-def recompute_grad(path: Path, batch: Batch) -> tuple[keras.Model, tf.data.Dataset]:
-    plain = keras.saving.load_model(path)
-    model = Checkpointed(plain)
-    model.compile(type(plain.optimizer).from_config(plain.optimizer.get_config()), plain.loss)
-    return model, tf.data.Dataset.from_tensors(batch)
+def accumulation(build: Build, rows: str) -> Changed:
+    """Keras's `gradient_accumulation_steps`. The workload's batch becomes one micro-batch."""
+    case = build()
+    facts: dict[str, Any] = {"micro_steps": case.batch_size // int(rows)}
+    optimizers = [each for each in vars(case.model).values() if isinstance(each, keras.Optimizer)]
+    for optimizer in optimizers:  # none is built yet
+        optimizer.gradient_accumulation_steps = facts["micro_steps"]
+    if _holds([case.model], keras.layers.BatchNormalization):
+        facts["inexact"] = "BatchNormalization takes its statistics from each micro-batch"
+    elif case.model.loss is None and sum(o is not case.model.optimizer for o in optimizers) > 1:
+        facts["inexact"] = "the second network learns before the first is updated"
+    piece = keras.tree.map_structure(lambda array: array[: int(rows)], case.batch())
+    return dataclasses.replace(case, batch_size=int(rows), data=piece), facts
 
 
-RIVALS: dict[str, Callable[[Path, Batch], tuple[keras.Model, tf.data.Dataset]]] = {
-    "RematScope": remat_scope,
+def _run_twice(recomputed: list[Any]) -> dict[str, str]:
+    if any(layer.rate for layer in _holds(recomputed, keras.layers.Dropout)):
+        return {"inexact": "Dropout draws another mask for the gradient, which is then wrong"}
+    if _holds(recomputed, keras.layers.BatchNormalization):
+        return {"inexact": "BatchNormalization updates its moving statistics twice"}
+    return {}
+
+
+def _holds(operations: Iterable[Any], kind: type) -> list[keras.Layer]:
+    return [layer for each in operations for layer in all_layers(each) if isinstance(layer, kind)]
+
+
+RIVALS: dict[str, Callable[[Build, str], Changed]] = {
     "recompute_grad": recompute_grad,
     "accumulation": accumulation,
+    "RematScope": remat_scope,
 }
