@@ -50,12 +50,14 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# TORCH=1 adds the PyTorch rows, for a download of several gigabytes.
-bench: .venv/.bench $(if $(TORCH),.venv-torch/.ready)
+# TORCH=1 adds PyTorch's checkpoints, for a download of several gigabytes.
+bench: .venv/.core $(if $(TORCH),.venv-torch/.ready)
 	$(BIN)/python benchmarks/compare.py $(if $(TORCH),--torch .venv-torch/bin/python) $(ARGS)
 
-bench-gpu: .venv/.core .venv-xla/.ready
-	SHRINK_XLA_PYTHON=.venv-xla/bin/python $(BIN)/python benchmarks/gpu.py $(ARGS)
+# HUB=1 runs it where KerasHub is, which adds that workload.
+bench-gpu: $(if $(HUB),.venv-hub/.ready,.venv/.bench) .venv-xla/.ready
+	SHRINK_XLA_PYTHON=.venv-xla/bin/python $(if $(HUB),.venv-hub/bin,$(BIN))/python \
+		benchmarks/gpu.py $(ARGS)
 
 bench-quality: .venv/.bench
 	$(BIN)/python benchmarks/quality.py $(ARGS)

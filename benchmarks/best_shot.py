@@ -8,6 +8,7 @@ from measure import Facts, Job
 Measure = Callable[[Job], Facts]
 NOT_APPLICABLE = "does not apply"
 _LEEWAY = 1.1  # a compiler may need less for a micro-batch than its share of the whole
+_ROUNDING = 1.02  # the batch may grow by this much, so that it divides
 
 
 def fits(facts: Facts, budget: float) -> bool:
@@ -43,11 +44,12 @@ def best_shots(
 
 
 def largest_micro_batch(attempt: Callable[[int], Facts], plain: Facts, budget: float) -> Facts:
-    """Among the batch's divisors, since Keras weighs all micro-batches alike."""
+    """Micro-batches are of one size, since Keras weighs them all alike."""
     whole, facts = plain["batch_size"], {"error": NOT_APPLICABLE}
-    for rows in range(whole // 2, 0, -1):
+    for steps in range(2, whole + 1):
+        rows = -(-whole // steps)
         hopeless = rows > 1 and plain["peak_bytes"] * rows / whole > _LEEWAY * budget
-        if whole % rows == 0 and not hopeless:
+        if steps == -(-whole // rows) and rows * steps <= _ROUNDING * whole and not hopeless:
             facts = attempt(rows)
             if "error" in facts or fits(facts, budget):
                 break

@@ -117,7 +117,9 @@ def _recomputed(function: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         leaves = tf.nest.flatten((args, kwargs))
-        floats = [i for i, leaf in enumerate(leaves) if tf.is_tensor(leaf) and leaf.dtype.is_floating]
+        floats = [
+            i for i, leaf in enumerate(leaves) if tf.is_tensor(leaf) and leaf.dtype.is_floating
+        ]
 
         def run(*tensors: Any) -> Any:
             given = dict(zip(floats, tensors, strict=True))

@@ -139,8 +139,8 @@ def main() -> int:
             least, *more = budgets(BUDGETS[job.cases][name], plain["peak_bytes"], args.frontier)
             rows.append(row := compare(job, least, plans, others))
             frontier += [row, *(compare(job, budget, plans, others) for budget in more)]
-            for facts in (row.plain, *row.methods.values()):
-                others.show(facts, fits=fits(facts, least))
+            shown = [facts for facts in (plain, *row.methods.values()) if "error" not in facts]
+            others.show(name, {facts["name"]: fits(facts, least) for facts in shown})
             plan = row.methods["shrink"]
             if plan.get("error") != "not made" and not fits(plan, least):
                 problems.append(f"{name}: shrink is not within the budget")

@@ -56,11 +56,11 @@ class Programs:
         lost = facts and "program" in facts and not (self.folder / facts["program"]).exists()
         return None if lost else facts
 
-    def show(self, facts: Facts, *, fits: bool) -> None:
-        """Tell replay.py that the table has this step, and whether it is within a budget there."""
-        if "error" not in facts:
-            kept = self.read(facts["name"]) or facts
-            self._write(kept | {"shown": True, "fits": fits or kept.get("fits", False)})
+    def show(self, workload: str, fitting: dict[str, bool]) -> None:
+        """Tell replay.py which of its steps the table has, and whether each is within budget."""
+        for path in sorted(self.folder.glob(f"{workload}.*.json")):
+            if facts := self.read(path.stem):
+                self._write(facts | {"shown": path.stem in fitting, "fits": fitting.get(path.stem)})
 
     def _compiled(self, facts: Facts) -> Facts:
         if "error" in facts or "peak_bytes" in facts:

@@ -39,7 +39,7 @@ def recompute_grad(build: Build, placement: str) -> Changed:
 def accumulation(build: Build, rows: str) -> Changed:
     """Keras's `gradient_accumulation_steps`. The workload's batch becomes one micro-batch."""
     case = build()
-    facts: dict[str, Any] = {"micro_steps": case.batch_size // int(rows)}
+    facts: dict[str, Any] = {"micro_steps": -(-case.batch_size // int(rows))}
     optimizers = [each for each in vars(case.model).values() if isinstance(each, keras.Optimizer)]
     for optimizer in optimizers:  # none is built yet
         optimizer.gradient_accumulation_steps = facts["micro_steps"]
