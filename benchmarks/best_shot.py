@@ -8,6 +8,7 @@ from measure import Facts, Job
 Measure = Callable[[Job], Facts]
 NOT_APPLICABLE = "does not apply"
 _LEEWAY = 1.1  # a compiler may need less for a micro-batch than its share of the whole
+_NEAR_MISS = 2  # within this many budgets, more checkpoints are worth a try
 _ROUNDING = 1.02  # the batch may grow by this much, so that it divides
 
 
@@ -35,9 +36,12 @@ def best_shots(
         return measured(dataclasses.replace(job, rival=rival, setting=str(setting)))
 
     placements = "blocks" if plain["blocks"] else "sqrt", "balanced"
+    recomputed = best((attempt("recompute_grad", at) for at in placements), budget, time)
+    if not fits(recomputed, budget) and fits(recomputed, _NEAR_MISS * budget):
+        recomputed = best([recomputed, attempt("recompute_grad", "fine")], budget, time)
     modes = ["activations", "full", *(["blocks"] if plain["blocks"] else [])]
     return {
-        "recompute_grad": best((attempt("recompute_grad", at) for at in placements), budget, time),
+        "recompute_grad": recomputed,
         "accumulation": largest_micro_batch(lambda n: attempt("accumulation", n), plain, budget),
         "RematScope": best((attempt("RematScope", mode) for mode in modes), budget, time),
     }

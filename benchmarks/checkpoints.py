@@ -1,10 +1,12 @@
 """`tf.recompute_grad`, placed as a careful user would place it by hand.
 
 sqrt      around every run of about the square root of the layers
+fine      around runs half as long
 balanced  at the cuts that keep the fewest bytes: the checkpoints plus the largest segment
 blocks    around each layer that is made of layers, such as an attention or a residual block
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -27,7 +29,8 @@ def place(case: Case, placement: str) -> list[Any]:
         for block in blocks:
             block.call = _recomputed(block.call)
         return blocks
-    choose = {"sqrt": _sqrt_cuts, "balanced": _balanced_cuts}[placement]
+    finer = functools.partial(_sqrt_cuts, share=0.5)
+    choose = {"sqrt": _sqrt_cuts, "fine": finer, "balanced": _balanced_cuts}[placement]
     graphs = _graphs(case)
     recomputed = []
     for model, graph in graphs:
@@ -61,9 +64,9 @@ def _graphs(case: Case) -> list[tuple[keras.Model, Graph]]:
     return [(model, Graph(keras.Model(inputs, model.call(inputs))))]
 
 
-def _sqrt_cuts(graph: Graph) -> list[int]:
+def _sqrt_cuts(graph: Graph, share: float = 1) -> list[int]:
     count = len(graph.nodes)
-    return [*range(0, count, math.ceil(math.sqrt(count))), count]
+    return [*range(0, count, math.ceil(share * math.sqrt(count))), count]
 
 
 def _balanced_cuts(graph: Graph) -> list[int]:

@@ -45,7 +45,7 @@ def trained(model, *batches):
     return np.concatenate([weight.ravel() for weight in model.get_weights()])
 
 
-@pytest.mark.parametrize("placement", ["sqrt", "balanced", "blocks"])
+@pytest.mark.parametrize("placement", ["sqrt", "fine", "balanced", "blocks"])
 def test_recompute_grad_makes_the_plain_update(placement):
     plain, (case, facts) = builder()(), rivals.recompute_grad(builder(), placement)
     with mock.patch.object(tf, "recompute_grad", wraps=tf.recompute_grad) as recompute_grad:
