@@ -30,7 +30,7 @@ def place(case: Case, placement: str) -> list[Any]:
             block.call = _recomputed(block.call)
         return blocks
     finer = functools.partial(_sqrt_cuts, share=0.5)
-    choose = {"sqrt": _sqrt_cuts, "fine": finer, "balanced": _balanced_cuts}[placement]
+    choose: Any = {"sqrt": _sqrt_cuts, "fine": finer, "balanced": _balanced_cuts}[placement]
     graphs = _graphs(case)
     recomputed = []
     for model, graph in graphs:

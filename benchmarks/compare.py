@@ -23,7 +23,6 @@ BUDGETS = {
     "denoiser": 300e6,
     "long_attention": 120e6,
     "image_unet": 120e6,
-    "photograph": 100e6,
     "long_signal": 100e6,
 }
 TORCH_CASES = "image_unet", "resnet50"

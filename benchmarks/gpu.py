@@ -79,7 +79,7 @@ def add_real(rows: list[Row], files: list[Path]) -> str:
         for facts in (row.plain, *row.methods.values()):
             if real := results.get((facts.get("name"), facts.get("digest"))):
                 facts["real"] = real
-    return cards.pop()
+    return str(cards.pop())
 
 
 def describe(facts: Facts, plain: Facts) -> str:

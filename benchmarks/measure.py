@@ -228,7 +228,7 @@ def _rewrite(job: Job, case: Any) -> tuple[Any, Facts]:
 def _as_rival(job: Job) -> tuple[Any, Facts]:
     import rivals
 
-    return rivals.RIVALS[job.rival](lambda: _build(job), job.setting)
+    return rivals.RIVALS[str(job.rival)](lambda: _build(job), job.setting)
 
 
 def _open(job: Job, folder: Path) -> Any:
@@ -245,6 +245,28 @@ def _batch(folder: Path) -> Any:
     return pickle.loads((folder / "batch.pickle").read_bytes())
 
 
+def _one_update(batch: Any, micro_steps: int = 1) -> Any:
+    import tensorflow as tf
+
+    options = tf.data.Options()
+    options.autotune.enabled = False  # its thread would run beside the timed step
+    return tf.data.Dataset.from_tensors(batch).repeat(micro_steps).with_options(options)
+
+
+def _epoch(model: Any, data: Any) -> tuple[float, float]:
+    """Its loss and its time, without `fit`'s setting up and closing down, which can take longer."""
+    import keras
+
+    times = []
+
+    def note(*_: Any) -> None:
+        times.append(time.perf_counter())
+
+    clock = keras.callbacks.LambdaCallback(on_epoch_begin=note, on_epoch_end=note)
+    (loss,) = model.fit(data, shuffle=False, verbose=0, callbacks=[clock]).history["loss"]
+    return loss, times[1] - times[0]
+
+
 def _train(job: Job, folder: Path) -> Facts:
     import tensorflow as tf
 
@@ -257,12 +279,11 @@ def _train(job: Job, folder: Path) -> Facts:
             model, batch = case.model, case.batch()
         else:
             model, batch, facts = _open(job, folder), _batch(folder), {}
-        data = tf.data.Dataset.from_tensors(batch).repeat(facts.get("micro_steps", 1))
+        data = _one_update(batch, facts.get("micro_steps", 1))
         tf.config.experimental.reset_memory_stats("CPU:0")
         for _ in range(job.steps):
-            started = time.perf_counter()
-            (loss,) = model.fit(data, shuffle=False, verbose=0).history["loss"]
-            fastest = min(fastest, time.perf_counter() - started)
+            loss, seconds = _epoch(model, data)
+            fastest = min(fastest, seconds)
         if model.loss is not None:
             model.evaluate(data, verbose=0)
     except (tf.errors.ResourceExhaustedError, tf.errors.InvalidArgumentError) as error:
@@ -315,17 +336,10 @@ def _train_dry(job: Job, folder: Path) -> Facts:
 
 def _slowdown(model: Any, data: Any, job: Job) -> float:
     """A shared machine's speed drifts, so only steps that are next to each other compare."""
-    import tensorflow as tf
-
-    def seconds(model: Any, data: Any) -> float:
-        started = time.perf_counter()
-        model.fit(data, shuffle=False, verbose=0)
-        return time.perf_counter() - started
-
     case = _build(job)
-    plain, whole = case.model, tf.data.Dataset.from_tensors(case.batch())
-    seconds(plain, whole)  # traces the step
-    ratios = [seconds(model, data) / seconds(plain, whole) for _ in range(job.pairs)]
+    plain, whole = case.model, _one_update(case.batch())
+    _epoch(plain, whole)  # traces the step
+    ratios = [_epoch(model, data)[1] / _epoch(plain, whole)[1] for _ in range(job.pairs)]
     return round(statistics.median(ratios), 3)
 
 

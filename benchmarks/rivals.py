@@ -46,7 +46,7 @@ def accumulation(build: Build, rows: str) -> Changed:
     if _holds([case.model], keras.layers.BatchNormalization):
         facts["inexact"] = "BatchNormalization takes its statistics from each micro-batch"
     elif case.model.loss is None and sum(o is not case.model.optimizer for o in optimizers) > 1:
-        facts["inexact"] = "the second network learns before the first is updated"
+        facts["inexact"] = "The second network learns from the first before its update"
     piece = keras.tree.map_structure(lambda array: array[: int(rows)], case.batch())
     return dataclasses.replace(case, batch_size=int(rows), data=piece), facts
 
