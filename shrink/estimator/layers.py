@@ -12,6 +12,7 @@ import tensorflow as tf
 from shrink.estimator.costs.ops import op_scratch
 from shrink.estimator.profiles import Profile
 from shrink.estimator.simulate import split_step
+from shrink.estimator.tracer import trace_for
 from shrink.internals import keras_api
 from shrink.ir.shapes import ShapeInfo, ValueSpec
 from shrink.pass_api.costs import Chain, LayerProfile, NodeCost
@@ -136,13 +137,18 @@ class LayerProfiler:
             warnings.catch_warnings(action="ignore"),
             keras_api.cudnn(self._profile.device == "gpu", node.operation),
         ):
-            function = tf.function(step, autograph=False).get_concrete_function(
+            function = trace_for(
+                self._profile,
+                step,
                 [spec(value_id) for value_id in inputs],
                 [spec(output) if output in differentiable else None for output in node.outputs],
                 [shape and tf.TensorSpec(shape, tf.bool) for shape in masks],
             )
         memory = split_step(function, boundary, self._profile)
-        scratches = [op_scratch(op, self._profile) for op in function.graph.get_operations()]
+        ops = (
+            [] if self._profile.xla else function.graph.get_operations()
+        )  # XLA has its own kernels
+        scratches = [op_scratch(op, self._profile) for op in ops]
         fixed = [s.cap_bytes for s in scratches if s.cap_bytes == s.per_sample_bytes > 0]
         growing = [s.per_sample_bytes for s in scratches if s.cap_bytes != s.per_sample_bytes]
         saved = [position for position in memory.needed_arguments if position < len(inputs)]

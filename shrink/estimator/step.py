@@ -2,14 +2,13 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable
 
 import keras
-import tensorflow as tf
 
 from shrink import card
 from shrink.estimator.profiles import Profile, profile_for
 from shrink.estimator.simulate import Simulation, simulate
+from shrink.estimator.tracer import trace_for
 from shrink.garbage import without_collection
 from shrink.internals import deferred, keras_api, tf_api, tf_graphs
 from shrink.ir.assemble import assemble, tracing_step
@@ -52,9 +51,9 @@ def abstract_model(workload: Workload, schedule: Schedule | None = None) -> kera
     return model
 
 
-def resident_bytes(workload: Workload) -> int:
+def resident_bytes(workload: Workload, abstract: keras.Model | None = None) -> int:
     """Weights, optimizer state and the batch: what no schedule can save."""
-    model = abstract_model(workload)
+    model = abstract_model(workload) if abstract is None else abstract
     state = [v for optimizer in optimizers_of(model).values() for v in optimizer.variables]
     return sum(map(variable_bytes, [*model.variables, *state])) + batch_bytes(workload)
 
@@ -72,17 +71,14 @@ def estimate_step(
     specs = batch_specs(workload)
     if kind == "predict":
         specs = keras.utils.unpack_x_y_sample_weight(specs)[:1]
-    # A function that is new each time keeps TensorFlow from warning about retracing.
-    step = tf.function(
-        _Step(getattr(model, f"{kind}_step")), autograph=False, jit_compile=profile.xla
-    )
+    step = getattr(model, f"{kind}_step")
     with (
         tracing_step(model) as optimizers,
         for_kernels_that_unfold(profile.unfolds),
         keras_api.cudnn(profile.device == "gpu", workload.model),
         warnings.catch_warnings(action="ignore"),
     ):
-        function = step.get_concrete_function(specs)
+        function = trace_for(profile, step, specs, jit_compile=profile.xla)
     tf_graphs.forget_custom_gradients(function.graph)
     roles = {
         id(keras_api.storage_of(variable).handle): "optimizer"
@@ -98,11 +94,3 @@ def estimate_step(
     timeline = tuple(total + extra for total in simulation.timeline)
     peak = simulation.peak_bytes + extra
     return dataclasses.replace(simulation, peak_bytes=peak, parts=parts, timeline=timeline)
-
-
-@dataclasses.dataclass(eq=False)
-class _Step:
-    method: Callable[[object], object]
-
-    def __call__(self, batch: object) -> object:
-        return self.method(batch)

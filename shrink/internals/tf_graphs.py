@@ -50,3 +50,10 @@ def handle_contents(handle: tf.Tensor) -> tuple[tuple[int, ...], tf.DType] | Non
         return None
     shape = tuple(max(dimension.size, 1) for dimension in described[0].shape.dim)
     return shape, tf.as_dtype(described[0].dtype)
+
+
+def static_type(tensor: tf.Tensor) -> tuple[Any, int]:
+    """A traced tensor's shape as a tuple or None, and the number of its dtype."""
+    sizes, has_no_rank = tensor._shape
+    shape = None if has_no_rank else tuple([None if size == -1 else size for size in sizes])
+    return shape, tensor.dtype._type_enum

@@ -4,8 +4,9 @@ import contextlib
 import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import tensorflow as tf
 from tensorflow.python.framework import func_graph
 
 from shrink.internals.patching import Patch
@@ -23,6 +24,57 @@ def around_traces(wrapper: Callable[[Callable[[], Any]], Any]) -> Iterator[None]
 
     with _tracing(outermost):
         yield
+
+
+class Traced(NamedTuple):
+    """The parts of a ConcreteFunction that describe it."""
+
+    graph: Any
+    captured_inputs: list[tf.Tensor]
+
+
+def trace_only(
+    function: Callable[..., Any], *specs: Any, jit_compile: bool = False, ordered: bool = True
+) -> Traced:
+    """As `tf.function` traces, but without making a function of the graph, so it cannot run.
+
+    Unless it is `ordered`, the graph and its loops and branches get no automatic control
+    dependencies, which take a pass over all operations.
+    """
+    graphs: list[Any] = []
+
+    def only_traced(*given: Any) -> Any:
+        return function(*given)
+
+    def inner(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        graph: Any = kwargs.get("func_graph")
+        while getattr(graph, "is_control_flow_graph", False):
+            graph = graph.outer_graph
+        if not ordered and graph is graphs[-1]:
+            kwargs["add_control_dependencies"] = False
+        return original(*args, **kwargs)
+
+    def outermost(original: Any, name: str, code: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if name != only_traced.__name__:  # the function that initializes new variables
+            return original(name, code, *args, **kwargs)
+        graphs.append(kwargs["func_graph"])
+        with _tracing(inner):
+            inner(original, name, code, *args, **kwargs)
+        if len(graphs) == 1 and traced._created_variables:
+            return graphs[0]  # `tf.function` initializes them, and then traces again
+        raise _Done
+
+    # A function that is new each time keeps TensorFlow from warning about retracing.
+    traced = tf.function(only_traced, autograph=False, jit_compile=jit_compile)
+    with contextlib.suppress(_Done), _tracing(outermost):
+        traced.get_concrete_function(*specs)
+    graph = graphs[-1]
+    captures = [*graph.external_captures, *(each() for each in graph.deferred_external_captures)]
+    return Traced(graph, tf.nest.flatten(captures, expand_composites=True))
+
+
+class _Done(Exception):
+    """Ends `tf.function`'s work once it has a graph."""
 
 
 def digest_of_shapes(graph: Any) -> str:

@@ -20,8 +20,10 @@ from shrink.internals import (
     keras_hooks,
     keras_io,
     keras_pickle,
+    keras_updates,
     patching,
     tf_api,
+    tf_building,
     tf_graphs,
     tf_ops,
     tf_tracing,
@@ -583,3 +585,30 @@ def test_a_trace_is_seen_before_it_runs_and_its_digest_covers_its_loops():
     with tf_tracing.around_traces(wrapper):
         assert [float(looped(copies)()[0]) for copies in (2, 2, 3)] == [12, 12, 18]
     assert len(digests) == 3 and digests[0] == digests[1] != digests[2]
+
+
+def test_an_operation_is_made_again_from_its_recipe():
+    def twice(x):
+        graph, first = tf.compat.v1.get_default_graph(), tf.sin(x)
+        assert tf_building.is_plain(graph) and tf_graphs.static_type(first) == ((None, 3), 1)
+        with tf.device("CPU:0"):
+            assert not tf_building.is_plain(graph)
+        return tf_building.create(graph, tf_building.recipe_of(first.op), "again", [first]).outputs
+
+    with tf_building.reusing_recipes():
+        (result,) = tf.function(twice, autograph=False).get_concrete_function(
+            tf.TensorSpec((None, 3))
+        )(X)
+    np.testing.assert_allclose(result, np.sin(np.sin(X)), rtol=1e-6)
+
+
+def test_an_update_is_copied_in_a_graph_that_is_only_traced():
+    weights, optimizer = [keras.Variable(X), keras.Variable(X[0])], keras.optimizers.Adam()
+    optimizer.build(weights)
+    with keras_updates.copying_updates((), share=True):
+        traced = tf_tracing.trace_only(
+            lambda x: optimizer.apply([x, x[0]], weights), tf.TensorSpec((2, 3)), ordered=False
+        )
+    ops = traced.graph.get_operations()
+    assert [[op.type for op in ops].count(kind) for kind in ("Pow", "Square")] == [2, 2]
+    assert not any(op.control_inputs for op in ops if op.type == "AssignSubVariableOp")

@@ -12,7 +12,8 @@ import tensorflow as tf
 from shrink.estimator.program import kinds, shapes
 from shrink.estimator.program.nodes import Op, Program, Shape, Value, post_order
 from shrink.internals.tf_api import traced_graph
-from shrink.internals.tf_graphs import handle_contents
+from shrink.internals.tf_building import recipe_of
+from shrink.internals.tf_graphs import handle_contents, static_type
 
 _UNKNOWN_TRIPS = 32
 # Grappler folds small constants, and the runtime then folds those up to this size.
@@ -58,7 +59,8 @@ def _static_counter(tensor: Any) -> Any:
 
 
 @functools.cache
-def _type_facts(dtype: Any) -> tuple[str, int]:
+def _type_facts(kind: tf.DType | int) -> tuple[str, int]:
+    dtype = tf.as_dtype(kind)
     opaque = dtype in (tf.variant, tf.resource, tf.string)
     return dtype.name, 0 if opaque else dtype.size
 
@@ -159,7 +161,7 @@ class _Reader:
     def _similar(self, op: Any, op_type: str, inputs: list[Value], after: list[Op]) -> list[Op]:
         """The earlier nodes that differ from `op` in their attributes at most."""
         if op_type == "Const":
-            return self._equal.setdefault(op.get_attr("value").SerializeToString(), [])
+            return self._equal.setdefault(recipe_of(op).attributes[-1], [])
         return self._equal.setdefault((op_type, *inputs, *after), []) if inputs else []
 
     def _call(self, op: Any, inputs: list[Value], after: list[Op]) -> list[Value]:
@@ -221,12 +223,11 @@ class _Reader:
 def _results(op: Any, op_type: str, inputs: list[Value]) -> list[Value]:
     results = []
     for index, tensor in enumerate(op.outputs):
-        static = tensor.shape
-        shape: Any = None if static.rank is None else tuple(static)
+        shape, dtype = static_type(tensor)
         if shape is None or None in shape:
             same = op_type in ("IdentityN", "XlaOptimizationBarrier")
             shape = inputs[index].shape if same else _complete(op, op_type, inputs, shape)
-        results.append(Value(shape, *_type_facts(tensor.dtype)))
+        results.append(Value(shape, *_type_facts(dtype)))
     return results
 
 

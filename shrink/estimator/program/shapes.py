@@ -89,6 +89,10 @@ def evaluate(op: Any, op_type: str, inputs: Sequence[Value]) -> list[Any] | None
         return list(np.moveaxis(known[0], op.get_attr("axis"), 0))
     if op_type not in _EVALUATE or (op_type == "Fill" and known[0].prod() > LARGEST_KNOWN):
         return None
+    if op_type == "Range" and abs(int(known[1]) - int(known[0])) > LARGEST_KNOWN * abs(
+        int(known[2])
+    ):
+        return None
     try:
         with np.errstate(all="ignore"):
             result = np.asarray(_EVALUATE[op_type](op, *known))
