@@ -90,23 +90,33 @@ class Solver:
         self, pairs: Sequence[tuple[FirstBlock, Sequence[ParetoPoint]]]
     ) -> Iterator[ParetoPoint]:
         """Of the points made of a first block and its rest, those that no faster one undercuts."""
-        tables = [
-            _followed_by(self._table(first.points), first.retained, self._table(rest))
-            for first, rest in pairs
-        ]
-        owners = np.repeat(np.arange(len(pairs)), [table.shape[1] for table in tables])
-        peaks, seconds, blocks, firsts, laters = np.concatenate(tables, axis=1)
-        order = np.lexsort((blocks, peaks, seconds.round(TIME_DIGITS)))
-        least = np.minimum.accumulate(peaks[order])
-        for index in order[np.diff(least, prepend=math.inf) < 0]:
-            first, rest = pairs[owners[index]]
-            both = first.points[int(firsts[index])].blocks + rest[int(laters[index])].blocks
-            yield ParetoPoint(float(peaks[index]), float(seconds[index]), both)
+        ahead, owners, firsts = _side_by_side([self._table(first.points) for first, _ in pairs])
+        behind, followed, laters = _side_by_side([self._table(rest) for _, rest in pairs])
+        behind[0] += np.array([first.retained for first, _ in pairs])[followed]
+        i, j = _matches(owners - 1j * ahead[0], followed - 1j * behind[0])
+        peaks, seconds = np.maximum(ahead[0, i], behind[0, j]), ahead[1, i] + behind[1, j]
+        times = seconds.round(TIME_DIGITS)
+        # Sorting by one key is much faster, and leaves few points to sort by all.
+        order = times.argsort()
+        order = order[peaks[order] == np.minimum.accumulate(peaks[order])]
+        blocks = ahead[2, i[order]] + behind[2, j[order]]
+        order = order[np.lexsort((order, owners[i[order]], blocks, peaks[order], times[order]))]
+        order = order[np.diff(np.minimum.accumulate(peaks[order]), prepend=math.inf) < 0]
+        columns = (
+            peaks[order],
+            seconds[order],
+            owners[i[order]],
+            firsts[i[order]],
+            laters[j[order]],
+        )
+        for peak, time, owner, one, other in zip(*(each.tolist() for each in columns), strict=True):
+            first, rest = pairs[owner]
+            yield ParetoPoint(peak, time, first.points[one].blocks + rest[other].blocks)
 
     def _table(self, points: Sequence[ParetoPoint]) -> np.ndarray:
         """Peaks, times and numbers of blocks. Every front lives as long as the solver."""
         if id(points) not in self._tables:
-            self._tables[id(points)] = np.array([(p, s, len(b)) for p, s, b in points]).T
+            self._tables[id(points)] = np.array([(p, s, len(b)) for p, s, b in points], float).T
         return self._tables[id(points)]
 
     def _flat_blocks(self, start: int, stop: int) -> list[FirstBlock]:
@@ -127,17 +137,24 @@ class Solver:
         return self._nesting[start, stop]
 
 
-def _followed_by(first: np.ndarray, retained: float, rest: np.ndarray) -> np.ndarray:
-    """Each point of either side, with the other's fastest that does not raise its peak.
+def _side_by_side(tables: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """One table, and for each of its points the table that it is from and its position there."""
+    lengths = np.array([table.shape[1] for table in tables])
+    owners = np.repeat(np.arange(len(tables)), lengths)
+    positions = np.arange(len(owners)) - (lengths.cumsum() - lengths)[owners]
+    return np.concatenate(tables, axis=1), owners, positions
 
-    The rows are those of a table, and then the two points' positions.
+
+def _matches(ahead: np.ndarray, behind: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each point of either side, with the other's fastest in its pair that does not raise its peak.
+
+    A point is its pair's number less i times its peak. NumPy orders complex numbers by their real
+    part first, so one search serves all pairs.
     """
-    ahead, behind = first[0], retained + rest[0]
-    i = np.concatenate([np.arange(len(ahead)), np.searchsorted(-ahead, -behind)])
-    j = np.concatenate([np.searchsorted(-behind, -ahead), np.arange(len(behind))])
-    exists = (i < len(ahead)) & (j < len(behind))
-    i, j = i[exists], j[exists]
-    return np.array([np.maximum(ahead[i], behind[j]), *(first[1:, i] + rest[1:, j]), i, j])
+    i = np.concatenate([np.arange(len(ahead)), np.searchsorted(ahead, behind)])
+    j = np.concatenate([np.searchsorted(behind, ahead), np.arange(len(behind))])
+    exists = np.append(ahead.real, -1)[i] == np.append(behind.real, -2)[j]
+    return i[exists], j[exists]
 
 
 def choose_cuts(spans: Spans, landmarks: Iterable[int] = ()) -> list[int]:
