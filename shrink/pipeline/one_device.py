@@ -9,24 +9,31 @@ from typing import ParamSpec, TypeVar
 import keras
 import tensorflow as tf
 
-from shrink.internals import deferred, keras_api, keras_fit
+from shrink.internals import deferred, keras_api, keras_fit, tf_building
 from shrink.ir.carry import is_sealed
 from shrink.ir.workload import Workload
 from shrink.read.frontend import strategy_of
 from shrink.runtime import records
 from shrink.runtime.analysis import stock
 from shrink.runtime.analysis.graph import Graph
+from shrink.runtime.analysis.sharing import sharing_proofs
+from shrink.runtime.capture.attributes import likeness
 
 A = ParamSpec("A")
 T = TypeVar("T")
 
 
 def on_one_device(function: Callable[A, T], *args: A.args, **kwargs: A.kwargs) -> T:
-    """Call `function` outside any strategy's scope. Scopes belong to a thread."""
+    """Run a part of planning, outside any strategy's scope. Scopes belong to a thread."""
+
+    def planning() -> T:
+        with tf_building.reusing_recipes(), sharing_proofs(likeness):
+            return function(*args, **kwargs)
+
     if not tf.distribute.has_strategy():
-        return function(*args, **kwargs)
+        return planning()
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, *args, **kwargs).result()
+        return pool.submit(planning).result()
 
 
 def in_its_strategy(model: keras.Model) -> contextlib.AbstractContextManager[object]:

@@ -1,5 +1,6 @@
 """Whether a model's loss and metrics can be accumulated over micro-batches."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -10,6 +11,7 @@ import tensorflow as tf
 from shrink.internals import hub, keras_api, keras_fit
 from shrink.runtime.analysis.coupling import EACH_ROW
 from shrink.runtime.analysis.graph import Graph
+from shrink.runtime.analysis.sharing import call_of, layer_of, settings_key, shared_proofs
 from shrink.runtime.analysis.stock import is_stock
 from shrink.runtime.analysis.tracing import (
     FREE_SIZE,
@@ -75,6 +77,76 @@ def analyze_loss(
     metrics = keras_fit.compiled_metrics(model)
     gathered = {id(v) for each in effects if each.gathers for v in each.variables}
     by_custom_code = {id(v) for each in effects if not each.is_known for v in each.variables}
+    run = functools.partial(_run_once, model, graph, loss, training, frozenset(gathered))
+    try:
+        found = run(_specs(batch))
+        whole, given = found.trace, _Given(graph, found.outputs, batch[1:], rows)
+        if reason := _obstacle(graph, whole, loss, given):
+            return Objective(obstacle=reason)
+        variables, written = tuple(whole.variables), tuple(whole.written)
+        if not scored:
+            return Objective(variables=variables, written=written, scored=False)
+        weighting, why_coupled = _weighting(model, given, found.has_auxiliary)
+        why_metrics = "" if metrics is None else _why_not_additive(metrics, given)
+    except UntraceableError as error:
+        return Objective(obstacle=f"its loss or metrics cannot be traced on their own ({error})")
+    sparse, why_batch_whole = dict.fromkeys(found.slices, False), ""
+    if not (by_custom_code | found.used_by_loss).isdisjoint(sparse):
+        sparse, why_batch_whole = _shared_slices(found, batch, run)
+    return Objective(
+        weighting,
+        not why_metrics,
+        not (why_coupled or why_metrics) and _is_positionwise(model, graph),
+        variables,
+        written,
+        sparse,
+        why_batch_whole=why_batch_whole,
+        why_outputs_whole=why_coupled or why_metrics,
+    )
+
+
+@dataclass(frozen=True)
+class _Run:
+    """What one trace of the model and its loss shows."""
+
+    trace: Trace
+    outputs: Bundle
+    has_auxiliary: bool
+    slices: Mapping[int, int | None]  # the number in each sparse gradient, by the weight's id
+    used_by_loss: frozenset[int]  # the ids of variables
+
+
+def _run_once(
+    model: keras.Model,
+    graph: Graph,
+    loss: Any,
+    training: bool,
+    gathered: frozenset[int],
+    specs: Any,
+) -> _Run:
+    """Planning compiles the same layers with the same loss anew for each schedule."""
+    if (proofs := shared_proofs()) is None:
+        return _run(model, graph, loss, training, gathered, specs)
+    layers = tuple((layer_of(n), call_of(n, graph, training), n.inputs) for n in graph.nodes)
+    scoring = None if loss is None else settings_key(model.loss)
+    weights = tuple(map(id, model.trainable_weights))
+    key = ("run", layers, graph.outputs, scoring, weights, gathered, repr(specs))
+    if (found := proofs.known.get(key)) is None:
+        found = _run(model, graph, loss, training, gathered, specs)
+        # A loss's variables belong to one `compile`, and a layer forgets the losses that it added.
+        if not (found.used_by_loss or found.trace.auxiliary_losses):
+            proofs.known[key] = found
+    return found
+
+
+def _run(
+    model: keras.Model,
+    graph: Graph,
+    loss: Any,
+    training: bool,
+    gathered: frozenset[int],
+    specs: Any,
+) -> _Run:
     found: dict[str, Any] = {}
 
     def forward(inputs: Any, targets: Any, weights: Any) -> list[Any]:
@@ -95,39 +167,12 @@ def analyze_loss(
             outputs=Bundle(outputs),
             has_auxiliary=bool(auxiliary_losses),
             slices={k: g.values.shape[0] for k, g in gradients.items() if hasattr(g, "indices")},
+            used_by_loss=frozenset(scope.used),
         )
-        by_custom_code.update(scope.used)
         return results
 
-    def slices_at(rows: int) -> Any:
-        Trace(forward, *_specs(batch, rows))
-        return found["slices"]
-
-    try:
-        whole = Trace(forward, *_specs(batch))
-        given = _Given(graph, found["outputs"], batch[1:], rows)
-        if reason := _obstacle(graph, whole, loss, given):
-            return Objective(obstacle=reason)
-        variables, written = tuple(whole.variables), tuple(whole.written)
-        if not scored:
-            return Objective(variables=variables, written=written, scored=False)
-        weighting, why_coupled = _weighting(model, given, found["has_auxiliary"])
-        why_metrics = "" if metrics is None else _why_not_additive(metrics, given)
-    except UntraceableError as error:
-        return Objective(obstacle=f"its loss or metrics cannot be traced on their own ({error})")
-    sparse, why_batch_whole = dict.fromkeys(found["slices"], False), ""
-    if not by_custom_code.isdisjoint(sparse):
-        sparse, why_batch_whole = _shared_slices(sparse, slices_at)
-    return Objective(
-        weighting,
-        not why_metrics,
-        not (why_coupled or why_metrics) and _is_positionwise(model, graph),
-        variables,
-        written,
-        sparse,
-        why_batch_whole=why_batch_whole,
-        why_outputs_whole=why_coupled or why_metrics,
-    )
+    trace = Trace(forward, *specs)
+    return _Run(trace, **found)
 
 
 def kept_share(loss: keras.losses.Loss, targets: Any, outputs: tf.Tensor) -> tf.Tensor:
@@ -189,18 +234,26 @@ def _obstacle(graph: Graph, whole: Trace, loss: Any, given: _Given) -> str:
 
 
 def _shared_slices(
-    sparse: Mapping[int, bool], slices_at: Callable[[int], Mapping[int, int | None]]
+    whole: _Run, batch: Any, run: Callable[[Any], _Run]
 ) -> tuple[dict[int, bool], str]:
     """Tell the slices of each row from those of all, by how their number grows."""
+    sparse, rows = dict.fromkeys(whole.slices, False), tf.nest.flatten(_specs(batch[0]))
+    size = next(spec.shape[0] for spec in rows if spec is not None)
+    # The trace of the whole batch serves as one of the two, if no size in it is free.
+    is_second = size not in (None, 1, LENGTHS[0]) and _specs(batch, size) == _specs(batch)
+    lengths = (LENGTHS[0], size) if is_second else LENGTHS
     try:
-        counts = [slices_at(rows) for rows in LENGTHS]
+        runs = (
+            run(_specs(batch, lengths[0])),
+            whole if is_second else run(_specs(batch, lengths[1])),
+        )
     except UntraceableError as error:
-        return dict(sparse), f"it cannot be traced at other sizes ({error})"
+        return sparse, f"it cannot be traced at other sizes ({error})"
     shared = {}
     for key in sparse:
-        few, many = (each.get(key) for each in counts)
-        if not (few and many) or not (few == many or few * LENGTHS[1] == many * LENGTHS[0]):
-            return dict(sparse), "it looks up one table both for each row and for all rows"
+        few, many = (each.slices.get(key) for each in runs)
+        if not (few and many) or not (few == many or few * lengths[1] == many * lengths[0]):
+            return sparse, "it looks up one table both for each row and for all rows"
         shared[key] = few == many
     return shared, ""
 

@@ -1,5 +1,6 @@
 """Traces a function, without running it, to see what it reads, writes and couples."""
 
+import hashlib
 import itertools
 import warnings
 from collections.abc import Callable, Sequence
@@ -109,6 +110,26 @@ class Trace:
     def constants(self) -> list[bytes]:
         values = (node.attr["value"] for node in self._nodes if node.op == "Const")
         return sorted(v.SerializeToString() for v in values if v.tensor.dtype != tf.string)
+
+    def digest(self) -> bytes:
+        """Equal for traces of the same operations, whatever their names."""
+        places = {node.name: index for index, node in enumerate(self._nodes)}
+
+        def place(name: str) -> Any:
+            source, _, output = name.lstrip("^").partition(":")
+            return name[0] == "^", places.get(source, source), output
+
+        found = hashlib.sha256()
+        for node in self._nodes:
+            attributes = [(key, node.attr[key].SerializeToString()) for key in sorted(node.attr)]
+            found.update(repr((node.op, list(map(place, node.input)), attributes)).encode())
+        state = [[tensor for _, tensor in pairs] for pairs in (self.reads, self.writes)]
+        roles = [
+            [place(each.name) if tf.is_symbolic_tensor(each) else id(each) for each in group]
+            for group in (self.results, self.auxiliary_losses, *state)
+        ]
+        found.update(repr((roles, list(map(is_seed, self.variables)))).encode())
+        return found.digest()
 
     def _known(self) -> dict[Any, Dependence]:
         roles = {id(variable): coupling.TALLY for variable in self.written}

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import keras
 import tensorflow as tf
@@ -11,6 +11,7 @@ from keras import layers
 
 from shrink.internals import keras_api
 from shrink.runtime.analysis.graph import Graph, Node
+from shrink.runtime.analysis.sharing import call_of, layer_of, shared_proofs
 from shrink.runtime.analysis.stock import is_per_row, is_stock
 from shrink.runtime.analysis.tracing import FREE_SIZE, LENGTHS, Trace, UntraceableError, prove
 from shrink.runtime.snapshot import Bundle, is_seed
@@ -65,11 +66,38 @@ def effects_of(node: Node, graph: Graph, training: bool, *, thorough: bool = Fal
     if _is_batch_norm(node, graph) or is_per_row(node.operation, ranks):
         gathers = any(isinstance(part, layers.Embedding) for part in parts)
         return Effects(own, random=any(map(is_seed, own)), gathers=gathers, is_known=True)
+    proofs = shared_proofs()
+    if proofs is None:
+        return _traced_effects(node, graph, training, lambda trace: thorough)
+    call = (layer_of(node), call_of(node, graph, training))
+
+    def needs_second_trace(trace: Trace) -> bool:
+        # A layer whose trace equals that of another like it has given the same constants twice.
+        twin = proofs.known["twin", call] = (proofs.likeness(node.operation), trace.digest())
+        return thorough and ("repeats", twin, call[1]) not in proofs.known
+
+    if ("effects", call, thorough) not in proofs.known:
+        found = _traced_effects(node, graph, training, needs_second_trace)
+        proofs.known["effects", call, thorough] = found
+        if thorough and found.replayable:
+            proofs.known["effects", call, False] = found
+            proofs.known["repeats", proofs.known["twin", call], call[1]] = True
+    return cast(Effects, proofs.known["effects", call, thorough])
+
+
+def _traced_effects(
+    node: Node, graph: Graph, training: bool, needs_second_trace: Callable[[Trace], bool]
+) -> Effects:
+    own = tuple(node.variables)
     with tf.init_scope():
         try:
             trace, again = _trace_as_built(node, graph, training)
-            reason = _why_not_replayable(trace, parts)
-            if thorough and not reason and trace.constants() != again().constants():
+            reason = _why_not_replayable(trace, node.layers)
+            if (
+                not reason
+                and needs_second_trace(trace)
+                and trace.constants() != again().constants()
+            ):
                 reason = "its Python code gives other constants at each call"
         except UntraceableError as error:
             return Effects(own, f"it cannot be traced on its own ({error})")
@@ -102,7 +130,8 @@ def traits_of(
         return traits
     with tf.init_scope():
         try:
-            return dataclasses.replace(traits, **_proved(node, graph, training, axis, length))
+            found = _proved_once(node, graph, training, axis, length, traits.is_known)
+            return dataclasses.replace(traits, **found)
         except UntraceableError as error:
             reason = f"it cannot be traced at other sizes ({error})"
             return dataclasses.replace(traits, why_coupled=reason)
@@ -170,6 +199,27 @@ def _why_not_replayable(trace: Trace, parts: Sequence[keras.Layer]) -> str:
             if any(tf.is_symbolic_tensor(t) and t.graph is trace.graph for t in leaves(value)):
                 return f"it leaves a tensor in its attribute '{name}', which others may read"
     return ""
+
+
+def _proved_once(
+    node: Node, graph: Graph, training: bool, axis: int, length: int | None, is_known: bool
+) -> dict[str, Any]:
+    """In planning, a proof of independence also serves the layers that trace as this one does."""
+    if (proofs := shared_proofs()) is None:
+        return _proved(node, graph, training, axis, length)
+    layer, call = layer_of(node), call_of(node, graph, training)
+    twin = (
+        proofs.likeness(node.operation) if is_known else proofs.known.get(("twin", (layer, call)))
+    )
+    for subject in (layer, twin):
+        if found := proofs.known.get(("proof", subject, call, axis, length)):
+            return cast(dict[str, Any], found)
+    found = _proved(node, graph, training, axis, length)
+    proofs.known["proof", layer, call, axis, length] = found
+    if not found["why_coupled"]:  # a reason names this layer's variables
+        for each in (length, None):
+            proofs.known["proof", twin or layer, call, axis, each] = found
+    return found
 
 
 def _proved(

@@ -88,6 +88,22 @@ def all_settings(layer: keras.Layer) -> Hashable:
     return tuple(tuple(settings_of(part).items()) for part in keras_api.all_layers(layer))
 
 
+def likeness(layer: Hashable) -> Hashable:
+    """Equal for layers that are built alike, and differ only in their names and weights' values."""
+    if not isinstance(layer, keras.Layer):
+        return layer
+    parts, variables = keras_api.all_layers(layer), layer.variables
+    places = {id(each): ("own", index) for index, each in enumerate([*parts, *variables])}
+
+    def renumbered(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(renumbered, value))
+        return places.get(value, value) if isinstance(value, int) else value
+
+    weights = tuple((tuple(each.shape), each.dtype, each.trainable) for each in variables)
+    return tuple(map(type, parts)), weights, renumbered(all_settings(layer))
+
+
 def closure_of(function: Any) -> list[Any]:
     """The values that a function takes from the one that defined it."""
     return list(inspect.getclosurevars(function).nonlocals.values())
