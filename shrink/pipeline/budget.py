@@ -10,12 +10,12 @@ from shrink.estimator.simulate import Simulation
 from shrink.ir.workload import Workload
 from shrink.options import Options
 from shrink.pass_api import Declined, ScheduleOptions, SchedulePass
+from shrink.pipeline import bounds
 from shrink.pipeline.cost_model import CostModel
 from shrink.pipeline.explain import obstacles
 from shrink.pipeline.pass_manager import PassManager
 from shrink.pipeline.remedies import remedies
 from shrink.planner.choice import Choice
-from shrink.planner.policy import TierPolicy
 from shrink.reporting.contents import tensor_groups
 from shrink.reporting.text import some_of
 from shrink.sizes import format_budget, format_size, least_budget
@@ -36,7 +36,7 @@ def nothing_fits(
     manager: PassManager, costs: CostModel, budget: int, options: Options
 ) -> BudgetError:
     """Says what holds the peak, why the passes leave it, and what would fit."""
-    best = TierPolicy(costs, 0, options.allow, options.max_slowdown).smallest()
+    best = bounds.smallest(costs, options.allow)
     reserve = functools.partial(reserve_for, workload=manager.workload, options=options)
     smallest, held = least_budget(best.peak_bytes, reserve), reserve(budget)
     after, resident = costs.estimate(best.stack, best.schedule), costs.resident_bytes(best.stack)

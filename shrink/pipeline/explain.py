@@ -130,8 +130,12 @@ def _faster_approximation(manager: PassManager, costs: CostModel, choice: Choice
         return []
     options = manager.schedule_options(choice.stack).values()
     subject = next((each.approximation for each in options if each.approximation), "")
-    chosen, others = choice.candidate, costs.candidates(choice.stack, True) if subject else []
-    times = [other.seconds for other in others if other.working_bytes <= chosen.working_bytes]
+    chosen, times = choice.candidate, []
+    # A note is not worth solving for every size of micro-batch.
+    for listing in (costs.unblocked_candidates, costs.lean_candidates) if subject else ():
+        others = listing(choice.stack, True)
+        if times := [each.seconds for each in others if each.working_bytes <= chosen.working_bytes]:
+            break
     if not times or (share := min(times) / chosen.seconds) > _MUCH_FASTER:
         return []
     return [

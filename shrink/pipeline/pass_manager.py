@@ -5,7 +5,10 @@ import functools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 
-from shrink.estimator.step import abstract_model
+import keras
+
+from shrink.estimator.step import abstract_model, resident_bytes
+from shrink.garbage import without_collection
 from shrink.internals import deferred
 from shrink.ir.reach import refusals_of
 from shrink.ir.shapes import ShapeInfo
@@ -38,7 +41,16 @@ class Variant:
 
     @functools.cached_property
     def shapes(self) -> ShapeInfo:
-        return ShapeInfo(self.workload, abstract_model(self.workload))
+        return ShapeInfo(self.workload, self._compiled[0])
+
+    @property
+    def resident_bytes(self) -> int:
+        return self._compiled[1]
+
+    @functools.cached_property
+    def _compiled(self) -> tuple[keras.Model, int]:
+        model = abstract_model(self.workload)
+        return model, resident_bytes(self.workload, model)  # before a trace builds more of it
 
 
 class PassManager:
@@ -137,6 +149,7 @@ class PassManager:
         return each
 
 
+@without_collection()
 def _propose(each: Pass, variant: Variant) -> Proposal:
     if isinstance(each, SchedulePass):
         shapes = variant.shapes

@@ -69,7 +69,7 @@ def _fits(manager: PassManager, costs: CostModel, stack: Stack, best: Choice, li
     has_same_layers = len({id(manager.variant(s).workload.model) for s in (stack, best.stack)}) == 1
     if has_same_layers and not approximate and working > _HOPELESS * room:
         return False
-    candidates = costs.candidates(stack, approximate)
+    candidates = costs.lean_candidates(stack, approximate)
     # How far off the profile was for the one plan that is known.
     ratio = working / max(best.candidate.working_bytes, 1)
     least = min(candidates, key=lambda each: (each.working_bytes, each.seconds))

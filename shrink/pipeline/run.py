@@ -19,6 +19,7 @@ from shrink.ir.edit import release
 from shrink.ir.host_weights import move_to_card
 from shrink.options import Options, Say
 from shrink.pipeline.apply import allowance_for, apply_plan, keep_off_card
+from shrink.pipeline.bounds import choose
 from shrink.pipeline.budget import nothing_fits, reserve_for
 from shrink.pipeline.cost_model import CostModel
 from shrink.pipeline.explain import held_beside, report_on, warnings_on
@@ -26,7 +27,6 @@ from shrink.pipeline.failures import all_failed, avoid
 from shrink.pipeline.one_device import in_its_strategy, on_one_device, undistributed
 from shrink.pipeline.pass_manager import PassManager
 from shrink.pipeline.write import export, save
-from shrink.planner.policy import TierPolicy
 from shrink.read.frontend import Job, read_job
 from shrink.runtime.model import amend_plan
 from shrink.validate.checks import validate
@@ -61,8 +61,8 @@ def run(
     with in_its_strategy(original):
         while True:
             # Passes propose, the estimator costs, and the planner picks.
-            policy = TierPolicy(costs, limit, options.allow, options.max_slowdown)
-            choice = on_one_device(policy.choose) if next(attempts) < _MOST_ATTEMPTS else None
+            may_try = next(attempts) < _MOST_ATTEMPTS
+            choice = on_one_device(choose, costs, limit, options) if may_try else None
             if choice is None and failures:
                 raise all_failed(failures, budget)
             if choice is None:

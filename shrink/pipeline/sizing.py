@@ -13,11 +13,11 @@ from shrink.estimator.simulate import Simulation
 from shrink.estimator.step import estimate_step, profile_of
 from shrink.ir.workload import Device, Workload
 from shrink.options import Options
+from shrink.pipeline.bounds import smallest
 from shrink.pipeline.budget import reserve_for
 from shrink.pipeline.cost_model import CostModel
 from shrink.pipeline.one_device import on_one_device, undistributed
 from shrink.pipeline.pass_manager import PassManager
-from shrink.planner.policy import TierPolicy
 from shrink.progress import announce, transient_progress
 from shrink.read.frontend import Job, read_job
 from shrink.reporting.contents import FORMAT, heaviest_layers, tensor_groups
@@ -135,9 +135,9 @@ class _Training:
     def least(self, enough: int) -> tuple[int, int, int]:
         """On a GPU: as it is, with exact rewrites, and with any, but no less than `enough`."""
         costs = self._costs("gpu")
-        exact = least = TierPolicy(costs, 0, "exact", 1).smallest(enough).peak_bytes
+        exact = least = smallest(costs, "exact", enough).peak_bytes
         if exact > enough:
-            least = TierPolicy(costs, 0, "structural", 1).smallest(enough).peak_bytes
+            least = smallest(costs, "structural", enough).peak_bytes
         return costs.demand(costs.before), exact, least
 
 

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Generic, Protocol, TypeVar
 
 from shrink.pass_api.rewrites import Alternatives, Rewrite
@@ -47,24 +47,32 @@ class PlanSpace(Protocol[P_co]):
 class TierPolicy(Generic[P]):
     """Chooses among the plans whose peak is at most `limit`.
 
-    A plan is quick if its step takes at most `max_slowdown` times the plain model's.
+    A plan is quick if its step takes at most `max_slowdown` times the plain model's. `may_fit` says
+    whether a stack is worth a search, with approximate schedules or with exact ones.
     """
 
-    def __init__(self, space: PlanSpace[P], limit: int, allow: Tier, max_slowdown: float) -> None:
+    def __init__(
+        self,
+        space: PlanSpace[P],
+        limit: int,
+        allow: Tier,
+        max_slowdown: float,
+        may_fit: Callable[[Stack, bool], bool] | None = None,
+    ) -> None:
         self._space, self._limit, self._max_slowdown = space, limit, max_slowdown
-        self._tiers = up_to(allow)
+        self._tiers, self._may_fit = up_to(allow), may_fit
 
     def choose(self, clearly_faster: float = 0.75) -> P | None:
         """Where no plan is quick, an approximate one must take under that share of the time."""
         exact = self._fit((), False)
         if self._is_quick(exact) or "approximate" not in self._tiers:
             return exact
-        approximate = self._approximate()
+        approximate = self._approximate() if exact or self._has_hope("approximate") else None
         if exact and approximate and not self._is_quick(approximate):
             return approximate if approximate.slowdown < clearly_faster * exact.slowdown else exact
         if approximate or exact or "structural" not in self._tiers:
             return approximate or exact
-        return self._structural()
+        return self._structural() if self._has_hope("structural") else None
 
     def smallest(self, enough: int = 0) -> P:
         """The least memory that the allowed passes reach, or the first plan within `enough`."""
@@ -84,11 +92,31 @@ class TierPolicy(Generic[P]):
         return best
 
     def last_resorts(self) -> Iterator[Stack]:
-        """The stacks likeliest to fit in a lossy tier, unless their weights alone do not.
+        """The stacks likeliest to fit in a lossy tier, unless their weights alone do not."""
+        stacks = self._harshest_stacks(self._tiers[-1])
+        return (stack for stack in stacks if self._space.resident_bytes(stack) <= self._limit)
 
-        The first has only the approximations that store less, since the others may hinder them.
-        """
-        space, is_structural = self._space, "structural" in self._tiers
+    def extremes(self) -> list[tuple[Stack, bool]]:
+        """Where the least memory is to be had: stacks, and whether their schedules approximate."""
+        forms: list[tuple[Stack, bool]] = [(stack, False) for stack in self._with_exact(())]
+        for tier in reversed(self._tiers[1:]):
+            if lossy := self._harshest_forms(tier):
+                return forms + [form for form in lossy if form not in forms]
+        return forms
+
+    def _has_hope(self, tier: Tier) -> bool:
+        """Where a tier's harshest plans are far too large, its milder ones are not tried."""
+        may_fit = self._may_fit
+        return may_fit is None or any(itertools.starmap(may_fit, self._harshest_forms(tier)))
+
+    def _harshest_forms(self, tier: Tier) -> list[tuple[Stack, bool]]:
+        approximate = self._space.has_approximate_schedules()
+        stacks = self._harshest_stacks(tier)
+        return [(more, approximate) for stack in stacks for more in self._with_exact(stack)]
+
+    def _harshest_stacks(self, tier: Tier) -> Iterator[Stack]:
+        """The first has only the approximations that store less, as the others may hinder them."""
+        space, is_structural = self._space, tier == "structural"
         base = self._harshest((), self._proposing("structural") if is_structural else ())
         if is_structural and not base:
             return
@@ -97,15 +125,14 @@ class TierPolicy(Generic[P]):
             more = self._harshest(lighter, [name])
             lighter = min(lighter, more, key=space.resident_bytes)
         everything = self._approximated(base)
-        for stack in [lighter] if lighter == everything else [lighter, everything]:
-            if space.resident_bytes(stack) <= self._limit:
-                yield stack
+        yield from [lighter] if lighter == everything else [lighter, everything]
 
     def _fit(self, stack: Stack, approximate: bool) -> P | None:
         """The fastest plan that fits, with whichever exact rewrites make it so."""
         plans = []
         for each in self._with_exact(stack):
-            if self._space.resident_bytes(each) <= self._limit:
+            is_light = self._space.resident_bytes(each) <= self._limit
+            if is_light and (self._may_fit is None or self._may_fit(each, approximate)):
                 plan = self._space.schedule(each, approximate, self._limit)
                 if plan.peak_bytes <= self._limit:
                     plans.append(plan)
