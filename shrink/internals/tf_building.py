@@ -56,43 +56,47 @@ _constants: dict[Any, Recipe] = {}
 @contextlib.contextmanager
 def reusing_recipes() -> Iterator[None]:
     """This thread's traces give the same graphs sooner. Their operations have no stack traces."""
-    calls, constants = _calls, _constants
-    for known in (calls, constants):
+    for known in (_calls, _constants):
         if len(known) > _MOST_RECIPES:
             known.clear()
+    with _applying(_apply), _making_constant(_constant):
+        yield
 
-    def apply(original: Any, kind: str, name: str | None = None, **keywords: Any) -> Any:
-        graph = ops.get_default_graph()
-        try:
-            key = (kind, *keywords, *map(_key, keywords.values())) if is_plain(graph) else None
-        except _Unknown:
-            key = None
-        if key is None or not _is_simple(name):
-            return original(kind, name, **keywords)
-        if (call := calls.get(key)) is None:
-            result = original(kind, name, **keywords)
-            if key not in calls:
-                calls[key] = _call_of(result, keywords)
-            return result
+
+def _apply(original: Any, kind: str, /, name: str | None = None, **keywords: Any) -> Any:
+    graph, key = ops.get_default_graph(), None
+    if is_plain(graph) and _is_simple(name):
+        with contextlib.suppress(_Unknown):
+            key = (kind, *keywords, *map(_key, keywords.values()))
+    if call := _calls.get(key):
         op = _repeat(call, graph, graph.unique_name(name or kind), keywords)
         return call.structure, call.is_stateful, op, op.outputs
+    result = original(kind, name, **keywords)
+    if key and key not in _calls:
+        _calls[key] = _call_of(result, keywords)
+    return result
 
-    def constant(original: Any, value: Any, dtype: Any, shape: Any, name: str, *flags: Any) -> Any:
-        graph = ops.get_default_graph()
-        try:
-            key = (_contents(value), _contents(dtype), _contents(shape), *flags)
-        except _Unknown:
-            return original(value, dtype, shape, name, *flags)
-        if not (is_plain(graph) and _is_simple(name)):
-            return original(value, dtype, shape, name, *flags)
-        if (recipe := constants.get(key)) is None:
-            tensor = original(value, dtype, shape, name, *flags)
-            constants[key] = recipe_of(tensor.op)
-            return tensor
+
+def _constant(
+    original: Any,
+    /,
+    value: Any,
+    dtype: Any,
+    shape: Any,
+    name: str | None,
+    verify_shape: bool,
+    allow_broadcast: bool,
+) -> Any:
+    graph, key = ops.get_default_graph(), None
+    if is_plain(graph) and _is_simple(name):
+        with contextlib.suppress(_Unknown):
+            key = (*map(_contents, (value, dtype, shape)), verify_shape, allow_broadcast)
+    if recipe := _constants.get(key):
         return create(graph, recipe, graph.unique_name(name or "Const"), ()).outputs[0]
-
-    with _applying(apply), _making_constant(constant):
-        yield
+    tensor = original(value, dtype, shape, name, verify_shape, allow_broadcast)
+    if key:
+        _constants[key] = recipe_of(tensor.op)
+    return tensor
 
 
 def is_plain(graph: Any) -> bool:
