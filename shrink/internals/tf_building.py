@@ -11,17 +11,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from keras.src.backend import Variable
+from keras.src.utils.tracking import TrackedList
 from tensorflow.python.client import pywrap_tf_session as c_api
 from tensorflow.python.eager import context
 from tensorflow.python.framework import func_graph, op_def_library, ops
 from tensorflow.python.ops import control_flow_ops
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from shrink.internals.patching import Patch
 
 _applying = Patch(op_def_library, "_apply_op_helper")
 _making_constant = Patch(ops, "_create_graph_constant")
 _Symbolic = ops.SymbolicTensor
-_TENSORS = (_Symbolic, ops.EagerTensor)
+_TENSORS = (_Symbolic, ops.EagerTensor, ResourceVariable, Variable)
+_SEQUENCES = (list, tuple, TrackedList)
 _PLAIN = frozenset({int, bool, str, bytes, type(None), tf.DType})
 _MOST_RECIPES = 20_000
 _MOST_ELEMENTS = 64  # of an argument that is compared by its contents
@@ -65,11 +69,11 @@ def reusing_recipes() -> Iterator[None]:
 
 def _apply(original: Any, kind: str, /, name: str | None = None, **keywords: Any) -> Any:
     graph, key = ops.get_default_graph(), None
-    if is_plain(graph) and _is_simple(name):
+    if is_plain(graph) and _is_valid(name):
         with contextlib.suppress(_Unknown):
             key = (kind, *keywords, *map(_key, keywords.values()))
     if call := _calls.get(key):
-        op = _repeat(call, graph, graph.unique_name(name or kind), keywords)
+        op = _repeat(call, graph, _unique(graph, name or kind), keywords)
         return call.structure, call.is_stateful, op, op.outputs
     result = original(kind, name, **keywords)
     if key and key not in _calls:
@@ -88,11 +92,11 @@ def _constant(
     allow_broadcast: bool,
 ) -> Any:
     graph, key = ops.get_default_graph(), None
-    if is_plain(graph) and _is_simple(name):
+    if is_plain(graph) and _is_valid(name):
         with contextlib.suppress(_Unknown):
             key = (*map(_contents, (value, dtype, shape)), verify_shape, allow_broadcast)
     if recipe := _constants.get(key):
-        return create(graph, recipe, graph.unique_name(name or "Const"), ()).outputs[0]
+        return create(graph, recipe, _unique(graph, name or "Const"), ()).outputs[0]
     tensor = original(value, dtype, shape, name, verify_shape, allow_broadcast)
     if key:
         _constants[key] = recipe_of(tensor.op)
@@ -175,11 +179,13 @@ def create(
     return op
 
 
-def _is_simple(name: Any) -> bool:
-    """Whether it is no name, or a valid one that is not a whole scope's."""
-    if name is None:
-        return True
-    return isinstance(name, str) and bool(ops._VALID_OP_NAME_REGEX.match(name)) and name[-1] != "/"
+def _is_valid(name: Any) -> bool:
+    return name is None or (isinstance(name, str) and bool(ops._VALID_OP_NAME_REGEX.match(name)))
+
+
+def _unique(graph: Any, name: str) -> str:
+    """A name that ends in a slash is a scope's, which is unique already."""
+    return name[:-1] if name[-1] == "/" else str(graph.unique_name(name))
 
 
 def _repeat(call: _Call, graph: Any, name: str, keywords: dict[str, Any]) -> tf.Operation:
@@ -228,8 +234,8 @@ def _key(value: Any) -> Any:
     """Equal for arguments that give the same attributes. Of a tensor, only the type counts."""
     kind = type(value)
     if kind in _TENSORS:
-        return value.dtype._type_enum
-    if kind is list or kind is tuple:
+        return value.dtype if kind is Variable else value.dtype._type_enum
+    if kind in _SEQUENCES:
         return (kind, *map(_key, value))
     return _contents(value)
 
@@ -241,7 +247,7 @@ def _contents(value: Any) -> Any:
         return kind, value
     if kind is float:
         return kind, value.hex()
-    if (kind is list or kind is tuple) and len(value) <= _MOST_ELEMENTS:
+    if kind in _SEQUENCES and len(value) <= _MOST_ELEMENTS:
         return (kind, *map(_contents, value))
     if isinstance(value, np.ndarray | np.generic) and value.size <= _MOST_ELEMENTS:
         if value.dtype.kind in "biuf":

@@ -26,6 +26,8 @@ _FLOAT64_NOISE = 1e-10  # of the largest item of a kind. It covers gradients tha
 # largest of its kind. One ReLU that turns the other way can cost a small batch that much.
 _ROUNDING = {False: (5e-2, 1e-6), True: (2e-1, 1e-2)}
 _NOISE_FACTOR = 10
+_UNCHANGED = _TOLERANCE / 10  # threads add in any order, so a second run is not quite the same
+_KEPT_SHARE = 0.1  # of the room, for values that spare the next scale its run in float64
 # A large loss wakes a clipped gradient. In 16 bits, the largest that does not overflow is taken.
 _SCALES = {False: (1.0, 2.0**16), True: (2.0**12, 2.0**6, 1.0, 2.0**-6)}
 
@@ -105,6 +107,8 @@ class _MethodCheck:
         self._is_narrow = any(str(layer.compute_dtype).endswith("float16") for layer in layers)
         self._theirs = _of_original(lambda: Probe(original, stage, batch))
         self._result = result
+        # The items that an earlier scale has settled: that scale, and both values.
+        self._passed: dict[Item, tuple[float, np.ndarray, np.ndarray]] = {}
 
     def error(self) -> float:
         errors: list[float] = []
@@ -139,9 +143,22 @@ class _MethodCheck:
         errors = {
             item: gap / sizes[item] if gap else 0.0 for item, gap in gaps.items() if sizes[item]
         }
-        if doubtful:
+        settled = {i for i in doubtful if self._only_scaled(i, expected[i], found[i], scale)}
+        errors |= dict.fromkeys(settled, 0.0)  # the earlier scale has their errors
+        if doubtful := [item for item in doubtful if item not in settled]:
             errors |= self._arbitrate(doubtful, ours, found, expected, scale)
+            if 2 * sum(expected[item].nbytes for item in doubtful) < _KEPT_SHARE * self._room:
+                self._passed = {item: (scale, expected[item], found[item]) for item in doubtful}
         return max(errors.values(), default=0.0)
+
+    def _only_scaled(self, item: Item, theirs: np.ndarray, ours: np.ndarray, scale: float) -> bool:
+        """Whether both values are those that have passed, times a power of two, which is exact."""
+        if item not in self._passed or theirs.dtype.kind != "f":
+            return False
+        earlier, *values = self._passed[item]
+        factor = (scale / earlier) ** {"gradient": 1, "slices": 2}.get(item.kind, 0)
+        pairs = zip((theirs, ours), values, strict=True)
+        return all(_gap(now, factor * then) <= _UNCHANGED * _norm(now) for now, then in pairs)
 
     def _arbitrate(
         self, doubtful: list[Item], ours: Probe, found: Record, expected: Record, scale: float

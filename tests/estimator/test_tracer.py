@@ -60,8 +60,9 @@ def test_recipes_give_the_same_graph_with_the_same_names():
     def block():
         return layers.Conv2D(3, 3, padding="same"), layers.BatchNormalization(), layers.Dropout(0.5)
 
+    scaling = layers.Normalization(mean=[1, 2, 3], variance=[1, 2, 3])  # it holds eager tensors
     model = built(
-        "sgd", *block(), *block(), layers.Reshape((8, 24)), layers.GRU(4, use_cudnn=False)
+        "sgd", scaling, *block(), *block(), layers.Reshape((8, 24)), layers.GRU(4, use_cudnn=False)
     )
     usual = plainly(model).graph
     with tf_building.reusing_recipes():
