@@ -48,10 +48,13 @@ def fused_dropout() -> Iterator[None]:
         is_usual = noise_shape is None and isinstance(rate, float) and 0 < rate < 1
         if not (is_ours and is_usual and isinstance(seed, keras.random.SeedGenerator)):
             return plain(x, rate, noise_shape, seed)
-        if not (x.shape.is_fully_defined() and math.prod(x.shape) <= tf.int32.max):
+        if (x.shape.num_elements() or 0) > tf.uint32.max:  # the positions would repeat
             return plain(x, rate, noise_shape, seed)
         key, golden = tf.cast(seed.next(), tf.uint32), tf.constant(_GOLDEN, tf.uint32)
-        positions = tf.cast(tf.reshape(tf.range(math.prod(x.shape)), x.shape), tf.uint32)
+        is_small = x.shape.is_fully_defined() and math.prod(x.shape) <= tf.int32.max
+        shape = tf.shape(x, tf.int32 if is_small else tf.int64)
+        positions = tf.cast(tf.reshape(tf.range(tf.size(x, shape.dtype)), shape), tf.uint32)
+        positions.set_shape(x.shape)
         return _dropped(
             x, _scramble(_scramble(positions + key[0] * golden) + key[1] * golden), rate
         )

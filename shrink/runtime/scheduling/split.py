@@ -1,5 +1,6 @@
 """Runs a stretch of nodes on one micro-batch, or on one spatial tile, at a time."""
 
+import contextlib
 import math
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any
@@ -16,7 +17,7 @@ from shrink.runtime.analysis.traits import Traits, takes_batch_statistics
 from shrink.runtime.plan import Block
 from shrink.runtime.scheduling import convolution
 from shrink.runtime.scheduling.calls import NodeRunner
-from shrink.runtime.scheduling.dropout import dropout_in_tile
+from shrink.runtime.scheduling.dropout import dropout_in_tile, fused_dropout
 from shrink.runtime.tiling.grid import Piece, Placement
 from shrink.runtime.tiling.piecewise import Piecewise
 from shrink.runtime.tiling.statistics import BatchStatistic, GroupStatistic, Moments, Statistic
@@ -169,7 +170,8 @@ class Split:
             elif role.startswith("global"):
                 values[result] = self._pool_tile(node, x, piece)
             else:
-                self._run_node(node, values, self._training)
+                with fused_dropout() if self._run_node.lean else contextlib.nullcontext():
+                    self._run_node(node, values, self._training)
         return [values[value_id] for value_id in self._live_out if value_id in values], normalized
 
     def _pool_tile(self, node: Node, x: tf.Tensor, piece: Piece) -> tf.Tensor:
