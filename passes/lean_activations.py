@@ -5,7 +5,7 @@ It goes with every schedule, and may be one alone. runtime/residuals has the alg
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import keras
 import tensorflow as tf
@@ -33,6 +33,7 @@ _PHRASES = {
     "pool": "keeps an index for each max pooling",
     "norm": "takes each normalization's statistics once",
     "softmax": "takes a chunked softmax's sums once",
+    "product": "lets segments keep their products",
 }
 
 
@@ -45,7 +46,9 @@ class LeanActivations(SchedulePass):
             return Declined("it needs XLA, which fuses its many small operations")
         kinds = {node: kind for node in shapes.nodes if (kind := _kind(node))}
         if not kinds:
-            return Declined("the model has no ReLU, max pooling, normalization or attention")
+            return Declined(
+                "the model has no ReLU, max pooling, normalization, attention or linear layer"
+            )
         return _Lean(shapes, kinds, profile.bytes_per_second)
 
 
@@ -59,8 +62,12 @@ class _Lean(ScheduleOptions):
         return self.constant_fields if self._used(schedule) else {}
 
     def _used(self, schedule: Schedule) -> dict[Node, str]:
-        is_chunked = _has_chunks(schedule.blocks)
-        return {node: kind for node, kind in self._kinds.items() if is_chunked or kind != "softmax"}
+        blocks = list(_nested(schedule.blocks))
+        idle = {
+            "softmax": all(block.kind != "chunk" for block in blocks),
+            "product": not any(block.keeps_products for block in blocks),
+        }
+        return {node: kind for node, kind in self._kinds.items() if not idle.get(kind)}
 
     def node_cost(self, index: int, cost: NodeCost) -> NodeCost:
         node = self._shapes.nodes[index]
@@ -73,7 +80,7 @@ class _Lean(ScheduleOptions):
             cost = self._pool_cost(node, cost)
         elif kind == "norm":  # one pass for both moments
             cost = dataclasses.replace(cost, forward_seconds=cost.forward_seconds * 3 / 4)
-        return dataclasses.replace(cost, is_product=is_product(node))
+        return dataclasses.replace(cost, is_product=kind == "product")
 
     def _relu_cost(self, node: Node, cost: NodeCost) -> NodeCost:
         form, layer = self._graph.relu_form(node.outputs[0]), node.operation
@@ -117,8 +124,10 @@ class _Lean(ScheduleOptions):
         return Rewrite(LeanActivations.name, "exact", names, f"{text[0].upper()}{text[1:]}.")
 
 
-def _has_chunks(blocks: Sequence[Block]) -> bool:
-    return any(block.kind == "chunk" or _has_chunks(block.inner) for block in blocks)
+def _nested(blocks: Sequence[Block]) -> Iterator[Block]:
+    for block in blocks:
+        yield block
+        yield from _nested(block.inner)
 
 
 def _kind(node: Node) -> str | None:
@@ -134,6 +143,8 @@ def _kind(node: Node) -> str | None:
         return "relu" if type(layer).__name__ == "Relu" and is_stock(layer) else None
     if not is_plain(layer):
         return None
+    if is_product(node):
+        return "product"
     if type(layer) in MAX_POOLINGS:
         return "pool" if math.prod(layer.pool_size) <= MOST_TAPS else None
     if type(layer) is keras.layers.ReLU:

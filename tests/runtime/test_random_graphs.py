@@ -19,14 +19,14 @@ def stock(name, rank):
     return getattr(layers, name.replace("#", f"{rank}D"))
 
 
-def random_layer(rng, h):
+def random_layer(rng, h, activation):
     rank, channels = h.ndim - 2, h.shape[-1]
     size, stride = rng.choice([1, 2, 3, 4]), rng.choice([1, 1, 2, 3])
     padding = rng.choice(["same", "valid"]) if min(h.shape[1:-1]) > 8 else "same"
     roomy, small = min(h.shape[1:-1]) > 8, max(h.shape[1:-1]) < 120 // rank
 
     def conv(name="Conv#", **kwargs):
-        return stock(name, rank)(rng.choice([2, 3]), size, activation="tanh", **kwargs)
+        return stock(name, rank)(rng.choice([2, 3]), size, activation=activation, **kwargs)
 
     def skip(h):
         inner = stock("Conv#", rank)(channels, 3, padding="same")(h)
@@ -58,12 +58,15 @@ def random_layer(rng, h):
     return rng.choice(choices)()(h)
 
 
-def random_model(rng):
+def random_model(rng, activation):
     rank = rng.choice([1, 2, 2, 3])
     h = inputs = keras.Input((*(rng.randint(40 // rank, 90 // rank) for _ in range(rank)), 2))
     h = layers.Dense(2)(h)
     for _ in range(rng.randint(2, 5)):
-        h = random_layer(rng, h)
+        h = random_layer(rng, h, activation)
+        if activation == "relu":
+            pool = stock("MaxPooling#", rank)(2, 1 + (min(h.shape[1:-1]) > 8), "same")
+            h = rng.choice([layers.Identity(), layers.ReLU(), pool])(h)
     if rng.random() < 0.4:
         h = stock(rng.choice(["GlobalAveragePooling#", "GlobalMaxPooling#"]), rank)()(h)
     return keras.Model(inputs, layers.Dense(2, activation="sigmoid")(h))
@@ -86,21 +89,24 @@ def random_blocks(rng, executor, start, stop):
             blocks.append(Block("split", start, end, rows=rng.choice([1, 2])))
         elif kind == "recompute" and end - start > 1:
             inner = random_blocks(rng, executor, start, end - 1)
-            blocks.append(Block("recompute", start, end, inner=inner))
+            blocks.append(Block("recompute", start, end, inner=inner, keeps_products=end % 2 == 0))
         start = end
     return tuple(blocks)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_schedule_takes_the_originals_step(seed):
+@pytest.mark.parametrize(
+    ("seed", "is_lean"), [*((seed, False) for seed in SEEDS), *((s, True) for s in SEEDS[3::4])]
+)
+def test_a_random_schedule_takes_the_originals_step(seed, is_lean):
     rng = random.Random(seed)
     keras.utils.set_random_seed(seed)
-    model = random_model(rng)
+    model = random_model(rng, "relu" if is_lean else "tanh")
     executor, blocks = Executor(Graph(model), Plan()), ()
     while not blocks:
         blocks = random_blocks(rng, executor, 0, len(executor.graph.nodes))
     normalizes = any(isinstance(layer, layers.BatchNormalization) for layer in model.layers)
-    small = scheduled(
-        model, *blocks, micro_rows=None if normalizes else rng.choice([None, None, 2])
-    )
-    assert_same_step(model, small, random_batch(model, 3, seed), loss="binary_crossentropy")
+    micro_rows = None if normalizes else rng.choice([None, None, 2])
+    small = scheduled(model, *blocks, micro_rows=micro_rows, lean_activations=is_lean)
+    # Rounding can turn a ReLU the other way, as it does between Keras's own steps in two modes.
+    options = {"loss": "binary_crossentropy", "tolerance": 1e-2 if is_lean else 1e-4}
+    assert_same_step(model, small, random_batch(model, 3, seed), **options)

@@ -13,6 +13,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from shrink.internals import tf_api
+
 MOST_TAPS = 9
 _NO_TAP = -1
 
@@ -20,6 +22,9 @@ _NO_TAP = -1
 def has_few_taps(op: tf.Operation) -> bool:
     """Whether `op` is a max pooling that `IndexedPool` can stand in for."""
     if op.type not in ("MaxPool", "MaxPool3D") or op.get_attr("padding") == b"EXPLICIT":
+        return False
+    # Without XLA, the gradient in three dimensions takes values within 1e-5 for a tie.
+    if op.type == "MaxPool3D" and not tf_api.tracing_for_xla():
         return False
     return op.inputs[0].shape.rank is not None and math.prod(op.get_attr("ksize")) <= MOST_TAPS
 
