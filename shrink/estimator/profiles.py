@@ -1,6 +1,5 @@
 """What differs between devices, as numbers."""
 
-import dataclasses
 import os
 from dataclasses import dataclass
 from typing import Literal
@@ -36,13 +35,11 @@ class Profile:
         return self.device == "cpu" and not (self.xla or self.onednn)
 
 
-# An A100, with TF32 tensor cores and one compute stream. Under XLA, a loop's count is known.
+# An A100 with TF32 tensor cores, as in the benchmarks' roofline. A card has one compute stream.
 _XLA_GPU = Profile("gpu", True, False, 1, 1, 156e12, 2e12, 4e-6, iteration_overhead_seconds=8e-6)
-# Without XLA the host dispatches every operation, and runs a loop's counter and slices' offsets,
-# which it copies to the card. Both figures are assumed.
-_GPU = dataclasses.replace(
-    _XLA_GPU, xla=False, op_overhead_seconds=1e-5, iteration_overhead_seconds=1e-4
-)
+# A mid-range card. Without XLA the host dispatches every operation, and runs a loop's counter and
+# slices' offsets, which it copies to the card. Both overheads are assumed.
+_GPU = Profile("gpu", False, False, 1, 1, 2e13, 6e11, 1e-5, iteration_overhead_seconds=1e-4)
 
 
 def profile_for(device: str, *, jit_compile: bool) -> Profile:
