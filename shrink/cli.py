@@ -128,7 +128,7 @@ def rewrite(
 def estimate(model: str, budget: str | None, as_json: bool, **given: Any) -> None:
     """Say what takes MODEL's memory, and which card holds it. Nothing is allocated or run."""
     options = _checked(budget, given)
-    with _working() as (commands, _):
+    with _working(exports=False) as (commands, _):
         found = commands.size_up(model, budget, options)
         answer = found.to_dict() if as_json else str(found)
     _show(answer)
@@ -193,13 +193,14 @@ def _show(answer: str | dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def _working() -> Iterator[tuple[Any, Callable[[str], None]]]:
+def _working(*, exports: bool = True) -> Iterator[tuple[Any, Callable[[str], None]]]:
     with _output_silenced() as terminal, progress(True, terminal) as say:
         with starting_up():
             from shrink import commands
 
-        commands.leave_the_gpu_to_workers()
-        yield commands, say
+        with commands.sparing_an_import() if exports else contextlib.nullcontext():
+            commands.leave_the_gpu_to_workers()
+            yield commands, say
 
 
 @contextlib.contextmanager

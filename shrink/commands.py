@@ -1,19 +1,27 @@
 """What the commands do once their arguments are read. Importing this loads TensorFlow."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 
 import tensorflow as tf
 
+from shrink.export.build import CONVERTER
 from shrink.export.report import ExportReport
 from shrink.inference.api import export_with
-from shrink.internals import deferred
+from shrink.internals import deferred, tf_api
 from shrink.options import Options, Say
 from shrink.pipeline.run import run
 from shrink.pipeline.sizing import size_up as size_up
 from shrink.read.model import open_model
 from shrink.reporting.report import Report
 from shrink.runtime.model import report_in
+from shrink.worker import keeping_spare
+
+
+def sparing_an_import() -> contextlib.AbstractContextManager[None]:
+    """The worker that converts to ONNX would take longer to import TensorFlow than to convert."""
+    return contextlib.nullcontext() if tf_api.is_started() else keeping_spare(CONVERTER)
 
 
 def leave_the_gpu_to_workers() -> None:

@@ -8,6 +8,7 @@ or when its time is up.
 import contextlib
 import ctypes
 import importlib
+import multiprocessing
 import os
 import pickle
 import signal
@@ -17,7 +18,7 @@ import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ from shrink.garbage import starting_up
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1", "TF_CPU_ALLOCATOR_USE_BFC": "false"}
 _LONGEST_SECONDS = 3600
 _PR_SET_PDEATHSIG = 1
+_spares: dict[str, "_Spare"] = {}  # by function
 
 
 class WorkerError(ShrinkError):
@@ -63,27 +65,14 @@ def run_in_worker(
         with (folder / "call").open("wb") as file:
             pickle.dump((sys.path, function), file)
             cloudpickle.dump((args, kwargs), file)
-        with (folder / "log").open("wb") as log:
-            process = subprocess.Popen(
-                # -P: a user's keras.py or shrink/ in the current folder must not be imported.
-                [sys.executable, "-P", "-m", "shrink.worker", name, str(os.getpid())],
-                env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3", **(environment or {})},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
-        with process:
-            try:
-                process.wait(seconds)
-            except subprocess.TimeoutExpired:
-                raise WorkerTimeout(
-                    f"A worker process gave no answer in {seconds:.0f} s."
-                ) from None
-            finally:
-                process.kill()
+        variables = {"TF_CPP_MIN_LOG_LEVEL": "3", **(environment or {})}
+        spare = _spares.pop(function, None)
+        run = spare.run if spare and spare.is_alive() else _run_afresh
+        if (status := run(folder, variables, seconds)) is None:
+            raise WorkerTimeout(f"A worker process gave no answer in {seconds:.0f} s.")
         output = (folder / "log").read_text(errors="replace")[-4000:]
         if not (folder / "outcome").exists():
-            message = f"A worker process died with exit status {process.returncode}."
+            message = f"A worker process died with exit status {status}."
             raise WorkerError(message, output, died=True)
         with (folder / "outcome").open("rb") as file:
             kind, value = pickle.load(file)
@@ -92,6 +81,78 @@ def run_in_worker(
     if kind == "failed":
         raise WorkerError(value, output)
     return value
+
+
+@contextlib.contextmanager
+def keeping_spare(function: str) -> Iterator[None]:
+    """The first worker for `function` is a fork of this process as it is now, with its imports.
+
+    A fork has no threads, so TensorFlow must not have started. Only Linux forks reliably.
+    """
+    if sys.platform != "linux":
+        yield
+        return
+    with contextlib.suppress(OSError):  # no memory to fork in. A fresh worker serves as well.
+        _spares[function] = _Spare()
+    try:
+        yield
+    finally:
+        if spare := _spares.pop(function, None):
+            spare.end()
+
+
+def _run_afresh(folder: Path, environment: Mapping[str, str], seconds: float) -> int | None:
+    """The worker's exit status, or None if its time ran out."""
+    with (folder / "log").open("wb") as log:
+        process = subprocess.Popen(
+            # -P: a user's keras.py or shrink/ in the current folder must not be imported.
+            [sys.executable, "-P", "-m", "shrink.worker", str(folder), str(os.getpid())],
+            env={**os.environ, **environment},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        )
+    with process:
+        try:
+            return process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            return None
+        finally:
+            process.kill()
+
+
+class _Spare:
+    """A forked worker that waits for its one call."""
+
+    def __init__(self) -> None:
+        context = multiprocessing.get_context("fork")
+        self._receiver, self._sender = context.Pipe(duplex=False)
+        self._process = context.Process(target=self._wait, args=(os.getpid(),), daemon=True)
+        self._process.start()
+        self.is_alive = self._process.is_alive
+
+    def run(self, folder: Path, environment: Mapping[str, str], seconds: float) -> int | None:
+        (folder / "log").touch()
+        try:
+            self._sender.send((folder, {**os.environ, **environment}, os.getcwd()))
+            self._process.join(seconds)
+            return self._process.exitcode
+        finally:
+            self.end()
+
+    def end(self) -> None:
+        self._process.kill()
+        self._process.join()
+
+    def _wait(self, parent: int) -> None:
+        _exit_with_parent(parent)
+        folder, environment, directory = self._receiver.recv()
+        os.environ.update(environment)
+        os.chdir(directory)
+        with (folder / "log").open("wb") as log:
+            for descriptor in (1, 2):
+                os.dup2(log.fileno(), descriptor)
+        _serve(folder)
 
 
 def _exit_with_parent(parent: int) -> None:

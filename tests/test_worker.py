@@ -23,6 +23,30 @@ def test_our_errors_come_back_as_they_are_and_others_are_named():
     assert "Traceback" in caught.value.log and not caught.value.died
 
 
+FORKING = """
+import os, psutil, pytest
+from shrink.worker import WorkerError, WorkerTimeout, keeping_spare, run_in_worker
+
+with keeping_spare("os:getpid"):
+    (spare,) = psutil.Process().children()
+    assert [run_in_worker("os:getpid") == spare.pid for _ in range(2)] == [True, False]
+with keeping_spare("os:getenv"):
+    assert run_in_worker("os:getenv", "ONLY_THERE", environment={"ONLY_THERE": "yes"}) == "yes"
+with keeping_spare("os:_exit"), pytest.raises(WorkerError, match="status 7"):
+    run_in_worker("os:_exit", 7)
+with keeping_spare("time:sleep"), pytest.raises(WorkerTimeout):
+    run_in_worker("time:sleep", 60, seconds=0.1)
+with keeping_spare("never:called"):
+    pass
+assert not psutil.Process().children()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks")
+def test_a_spare_worker_serves_one_call_as_a_fresh_one_would():
+    subprocess.run([sys.executable, "-c", FORKING], check=True)
+
+
 def test_a_crash_is_an_error():
     with pytest.raises(WorkerError, match="status 7") as caught:
         run_in_worker("os:_exit", 7)

@@ -22,6 +22,8 @@ from shrink.internals import deferred
 from shrink.outputs import staged_file
 from shrink.worker import NO_GPU, WorkerError, run_in_worker
 
+CONVERTER = "shrink.export.graph.convert:convert"  # the function that a worker runs
+
 
 @dataclass(frozen=True)
 class Workspace:
@@ -85,7 +87,7 @@ def build(source: Source, parent: Path, stretches: Sequence[StripSpan] = ()) -> 
     folder = Path(tempfile.mkdtemp(dir=parent))
     traced, path = trace(signature, folder), folder / "float32.onnx"
     try:
-        run_in_worker("shrink.export.graph.convert:convert", traced, path, environment=NO_GPU)
+        run_in_worker(CONVERTER, traced, path, environment=NO_GPU)
     except WorkerError as error:
         raise ExportError(f"The conversion to ONNX failed. {error}") from error
     return Converted(source, reference, loops.link(ir.load(path), ports), folder, tuple(ports))

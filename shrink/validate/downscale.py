@@ -20,7 +20,7 @@ from shrink.runtime.plan import Block, Schedule
 
 _COMFORTABLE_BYTES = 3e9
 _COMFORTABLE_SECONDS = 5
-_BRIEF_SECONDS = 1.5  # where samples are resized anyway, and the schedule runs each one whole
+_BRIEF_SECONDS = 0.5  # where samples are resized anyway, and the schedule runs each one whole
 _CPU_SCRATCH = 3  # by which the CPU's kernels can multiply a GPU's working memory
 _SMALLEST_SIDE = 32
 

@@ -68,7 +68,9 @@ def positions_count_as_rows(patch):
 
 
 def every_row_has_its_slices(patch):
-    patch.setattr(objective, "_shared_slices", lambda sparse, _: (sparse, ""))
+    patch.setattr(
+        objective, "_shared_slices", lambda run, *_: (dict.fromkeys(run.slices, False), "")
+    )
 
 
 def default_loss_scale(patch):
