@@ -3,6 +3,7 @@
 Predictions only decide what is worth a trace. A plan is taken, and a budget is named, by its trace.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Iterator
@@ -67,8 +68,10 @@ def _least_of(costs: CostModel, forms: Iterable[tuple[Stack, bool]], enough: int
     for stack, approximate in sorted(forms, key=lambda form: costs.resident_bytes(form[0])):
         resident = costs.resident_bytes(stack)
         if resident < min(map(predicted, pool), default=math.inf):
-            found = _leanest(costs.lean_candidates(stack, approximate))
-            pool += [(resident, each, stack) for each in found]
+            for each in _leanest(costs.lean_candidates(stack, approximate)):
+                # Where no schedule pass applies, there is no prediction.
+                working = each.working_bytes or costs.choice(stack, each).peak_bytes - resident
+                pool.append((resident, dataclasses.replace(each, working_bytes=working), stack))
     (_, candidate, stack), *others = sorted(pool, key=predicted)[:_MOST_TRACES]
     best = costs.choice(stack, candidate)
     for resident, candidate, stack in others:
