@@ -20,6 +20,7 @@ from shrink.runtime.analysis.stock import CONVOLUTIONS, is_plain, is_stock
 from shrink.runtime.capture.instructions import Fragment
 from shrink.runtime.plan import Schedule
 from shrink.runtime.residuals.pooling import MOST_TAPS
+from shrink.runtime.residuals.softmax import is_long
 from shrink.runtime.scheduling.lean_graph import (
     MAX_POOLINGS,
     NORMALIZATIONS,
@@ -45,9 +46,13 @@ class LeanActivations(SchedulePass):
         if not profile.xla:
             return Declined("it needs XLA, which fuses its many small operations")
         kinds = {node: kind for node in shapes.nodes if (kind := _kind(node))}
+        for node in [node for node, kind in kinds.items() if kind == "softmax"]:
+            specs = (shapes.specs[value_id] for value_id in (*node.inputs, *node.outputs))
+            if not any(is_long(size) for spec in specs for size in spec.shape[1:]):
+                del kinds[node]
         if not kinds:
             return Declined(
-                "the model has no ReLU, max pooling, normalization, attention or linear layer"
+                "the model has no ReLU, max pooling, normalization, long attention or linear layer"
             )
         return _Lean(shapes, kinds, profile.bytes_per_second)
 

@@ -134,6 +134,12 @@ def test_moments_in_one_pass_stay_accurate_when_the_mean_dwarfs_the_spread(outli
     np.testing.assert_allclose(variance, x.var((0, 1), "float64"), rtol=2e-3)
 
 
+@pytest.fixture
+def short_rows_count_as_long(monkeypatch):
+    monkeypatch.setattr("shrink.runtime.residuals.softmax._LONGEST_FUSED", 64)
+
+
+@pytest.mark.usefixtures("short_rows_count_as_long")
 @pytest.mark.parametrize(("axis", "mode"), [(None, "xla"), (1, "graph")])
 def test_chunked_attention_takes_its_gradient_from_saved_rows(axis, mode):
     words = keras.Input((70,), dtype="int32")
@@ -146,6 +152,7 @@ def test_chunked_attention_takes_its_gradient_from_saved_rows(axis, mode):
     assert maxima_in_loops(lean(model, block), batch) == 1  # and none in the backward pass
 
 
+@pytest.mark.usefixtures("short_rows_count_as_long")
 def test_chunked_attention_with_dropout_has_the_gradient_of_its_own_draws():
     inputs = keras.Input((70, 3))
     model = keras.Model(inputs, layers.MultiHeadAttention(2, 3, dropout=0.5)(inputs, inputs))

@@ -12,12 +12,14 @@ import tensorflow as tf
 from shrink.internals.patching import Patch
 from shrink.runtime.residuals.saved import saved, with_gradient
 
-_LEAST_LENGTH = 64  # shorter rows are not much larger than their statistics
+# From Ampere on, XLA makes one kernel of a softmax over rows up to this long, which is faster.
+_LONGEST_FUSED = 16_384
 _softmax = Patch(tf.nn, "softmax")
 
 
-def has_long_rows(logits: tf.Tensor) -> bool:
-    return bool(logits.shape.rank) and (logits.shape[-1] or _LEAST_LENGTH) >= _LEAST_LENGTH
+def is_long(keys: int | None) -> bool:
+    """A free length is not, since this softmax holds one more tensor than the usual one."""
+    return keys is not None and keys > _LONGEST_FUSED
 
 
 def softmax(logits: tf.Tensor, row_sums: Callable[[], tf.Tensor] | None = None) -> tf.Tensor:
@@ -47,7 +49,7 @@ def attention(attend: Callable[[], tf.Tensor], known: tf.Tensor | None) -> tf.Te
     sums: list[tf.Tensor] = []
 
     def lean(plain: Any, logits: Any, axis: Any = None, name: Any = None) -> tf.Tensor:
-        if logits.shape.rank != 4 or axis not in (None, -1, 3) or not has_long_rows(logits):
+        if logits.shape.rank != 4 or axis not in (None, -1, 3):
             return plain(logits, axis, name)
         return softmax(logits, None if known is None else lambda: sums[-1])
 

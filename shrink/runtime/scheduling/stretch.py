@@ -16,7 +16,7 @@ from shrink.runtime.analysis.slicing import Cut, depends_on_position
 from shrink.runtime.capture.digests import SHAPE_OPS
 from shrink.runtime.capture.fusion import Fusion, LoopBody
 from shrink.runtime.capture.op_trace import OpTrace, run_again
-from shrink.runtime.residuals.softmax import has_long_rows, softmax
+from shrink.runtime.residuals.softmax import is_long, softmax
 from shrink.runtime.scheduling.dropout import draw_in_chunk
 from shrink.runtime.tiling.grid import Piece, as_index, indices, window
 from shrink.runtime.tiling.piecewise import Piecewise
@@ -170,7 +170,7 @@ class _ChunkedRun:
                     else parts[tensor.name, need]
                     for tensor, need in zip(op.inputs, needs, strict=True)
                 ]
-                if self._is_lean and op.type == "Softmax" and has_long_rows(operands[0]):
+                if self._is_lean and op.type == "Softmax" and is_long(op.outputs[0].shape[-1]):
                     made = [softmax(operands[0])]
                 else:
                     made = _run_on_chunk(op, operands, cut, number, start)
