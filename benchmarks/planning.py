@@ -1,9 +1,10 @@
 """The CPU time that planning takes, as ratios within one run.
 
-    python benchmarks/planning.py [trace] [refusal] [command] [--models NAME ...] [--baseline DIR]
+    python benchmarks/planning.py [ROW ...] [--models NAME ...] [--baseline DIR]
 
 trace     `estimate`, and `rewrite` without validation, against Keras's own trace of the step.
-refusal   An impossible budget, and the smallest that works, against an easy plan.
+refusal   An impossible budget, against an easy plan.
+tight     The smallest budget that a refusal names.
 command   The README's command with its workers, against the checkout of shrink in --baseline.
 
 hub_bert needs the `hub` extra. Plans are for a GPU, and budgets are shares of the plain peak.
@@ -17,6 +18,7 @@ import sys
 import tempfile
 import time
 import tomllib
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -26,6 +28,7 @@ COMMAND = ["models/denoiser.py", "--budget", "8GB", "--batch-size", "24", "--dev
 MODELS = {
     "trace": ("DenseNet121", "EfficientNetB4", "hub_bert"),
     "refusal": ("conv50", "dense50", "conv14"),
+    "tight": ("conv14",),
 }
 REAL_PLAN, EASY, IMPOSSIBLE = 1 / 3, 0.6, 0.001
 
@@ -71,6 +74,8 @@ def planning(case: Any) -> tuple[Callable[[], int], Callable[[float], Any]]:
 
     options = {"batch_size": case.batch_size, "device": "gpu", "data": case.data, "reserve": 0}
 
+    warnings.simplefilter("ignore", shrink.ShrinkWarning)
+
     def plan(budget: float) -> Any:
         try:
             model = shrink.rewrite(case.model, budget, validate=False, verbose=False, **options)
@@ -103,11 +108,17 @@ def refusal(name: str) -> None:
     easy, _ = timed(lambda: plan(int(EASY * peak)))
     refusing, smallest = timed(lambda: plan(int(IMPOSSIBLE * peak)))
     near, _ = timed(lambda: plan(smallest // 2))
-    tight, passes = timed(lambda: plan(smallest))
     print(
-        f"{name}: an easy plan takes {easy:.1f} s, a refusal {refusing / easy:.2f}x, one of half "
-        f"the smallest budget {near / easy:.2f}x, that of {smallest} {tight / easy:.2f}x ({passes})"
+        f"{name}: an easy plan takes {easy:.1f} s, a refusal {refusing / easy:.2f}x, "
+        f"and one of half the smallest budget {near / easy:.2f}x"
     )
+
+
+def tight(name: str) -> None:
+    estimate, plan = planning(build(name))
+    smallest = plan(int(IMPOSSIBLE * estimate()))
+    seconds, passes = timed(lambda: plan(smallest))
+    print(f"{name}: the smallest budget, {smallest} bytes, takes {seconds:.1f} s ({passes})")
 
 
 def command_seconds(checkout: Path) -> float:
@@ -151,7 +162,7 @@ def main() -> None:
     for row in (row for row in args.rows if row in MODELS):
         names = args.models or MODELS[row]
         if len(names) == 1:
-            (trace if row == "trace" else refusal)(*names)
+            {"trace": trace, "refusal": refusal, "tight": tight}[row](*names)
         for name in names if len(names) > 1 else ():  # none profits from an earlier one's caches
             subprocess.run([sys.executable, __file__, row, "--models", name], check=False)
     if "command" in args.rows:

@@ -4,7 +4,6 @@ Predictions only decide what is worth a trace. A plan is taken, and a budget is 
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Iterable, Iterator
 
@@ -19,35 +18,53 @@ from shrink.tiers import Tier
 _LEAST_RATIO, _USUAL_RATIO = 0.5, 1.25
 # The least share of the plain step's working memory that rewrites leave without a schedule.
 _LEAST_SHARE = 0.25
-_NEAR = 1.1  # a leanest plan within this share of the limit leaves hope for one like it
+_WORTH_A_TRACE = 0.9  # a schedule must promise this share of the least peak so far, or less
+_SPREAD = 0.9  # one model's ratios are taken to be no lower than this share of those seen
 _MOST_TRACES = 3
 
 
 def choose(costs: CostModel, limit: int, options: Options) -> Choice | None:
     """The tier policy's plan. Failing that the smallest, so that a budget once named works."""
-    hope = functools.partial(may_fit, costs, limit)
-    if choice := TierPolicy(costs, limit, options.allow, options.max_slowdown, hope).choose():
+    policy = TierPolicy(costs, limit, options.allow, options.max_slowdown, _Screen(costs).may_fit)
+    if choice := policy.choose():
         return choice
     least = smallest(costs, options.allow)
     return least if least.peak_bytes <= limit else None
 
 
-def may_fit(costs: CostModel, limit: int, stack: Stack, approximate: bool) -> bool:
-    """False where the search would be in vain. The cheapest evidence comes first."""
-    if costs.demand(costs.before) <= limit:
-        return True
-    room = limit - costs.resident_bytes(stack)
-    if room < 0:
-        return False
-    if stack and _LEAST_SHARE * (costs.before.peak_bytes - costs.resident_bytes(())) <= room:
-        return True
-    for listing in (costs.unblocked_candidates, costs.lean_candidates):
-        working = min(each.working_bytes for each in listing(stack, approximate))
-        if _USUAL_RATIO * working <= room:
+class _Screen:
+    """Tells where a search would be in vain. It learns from the lean plans that it has traced."""
+
+    def __init__(self, costs: CostModel) -> None:
+        self._costs = costs
+        self._ratios: list[float] = []  # of their working memory to its prediction
+
+    def may_fit(self, stack: Stack, approximate: bool, limit: int) -> bool:
+        """The cheapest evidence comes first."""
+        costs = self._costs
+        if costs.demand(costs.before) <= limit:
             return True
-    if _LEAST_RATIO * working * min(1, _plain_ratio(costs)) > room:
-        return False
-    return _least_of(costs, [(stack, approximate)], limit).peak_bytes <= _NEAR * limit
+        resident = costs.resident_bytes(stack)
+        if (room := limit - resident) < 0:
+            return False
+        if stack and _LEAST_SHARE * _plain_working_bytes(costs) <= room:
+            return True
+        if _USUAL_RATIO * _least_working(costs.unblocked_candidates(stack, approximate)) <= room:
+            return True
+        working = _least_working(costs.lean_candidates(stack, approximate))
+        if max([_USUAL_RATIO, *self._ratios]) * working <= room:
+            return True
+        if self._least_ratio() * working > room:
+            return False
+        peak = _least_of(costs, [(stack, approximate)], limit).peak_bytes
+        self._ratios.append((peak - resident) / working)
+        return peak <= limit
+
+    def _least_ratio(self) -> float:
+        if self._ratios:
+            return min(_USUAL_RATIO, _SPREAD * min(self._ratios))
+        predicted = self._costs.unblocked_candidates((), False)[0].working_bytes
+        return _LEAST_RATIO * min(1, _plain_working_bytes(self._costs) / max(predicted, 1))
 
 
 def smallest(costs: CostModel, allow: Tier, enough: int = 0) -> Choice:
@@ -75,7 +92,8 @@ def _least_of(costs: CostModel, forms: Iterable[tuple[Stack, bool]], enough: int
     (_, candidate, stack), *others = sorted(pool, key=predicted)[:_MOST_TRACES]
     best = costs.choice(stack, candidate)
     for resident, candidate, stack in others:
-        if max(resident + _USUAL_RATIO * candidate.working_bytes, enough) < best.peak_bytes:
+        expected = resident + _USUAL_RATIO * candidate.working_bytes
+        if enough < best.peak_bytes and expected < _WORTH_A_TRACE * best.peak_bytes:
             best = min(best, costs.choice(stack, candidate), key=lambda each: each.peak_bytes)
     if best.peak_bytes >= costs.demand(costs.before):
         return costs.as_it_is()
@@ -89,7 +107,9 @@ def _leanest(candidates: Iterable[Candidate]) -> Iterator[Candidate]:
     yield from [each for each in others if each.passes != first.passes][:1]
 
 
-def _plain_ratio(costs: CostModel) -> float:
-    """Of the plain step's working memory to its prediction."""
-    predicted = costs.unblocked_candidates((), False)[0].working_bytes
-    return (costs.before.peak_bytes - costs.resident_bytes(())) / max(predicted, 1)
+def _least_working(candidates: Iterable[Candidate]) -> float:
+    return min(each.working_bytes for each in candidates)
+
+
+def _plain_working_bytes(costs: CostModel) -> int:
+    return costs.before.peak_bytes - costs.resident_bytes(())

@@ -11,6 +11,7 @@ from shrink.tiers import Tier, up_to
 
 # Rewrites of the model, in the order in which they are applied.
 Stack = tuple[Rewrite, ...]
+_NEAR = 1.1  # times the limit. A milder plan may be a little smaller than the harshest.
 
 
 class Costed(Protocol):
@@ -48,7 +49,7 @@ class TierPolicy(Generic[P]):
     """Chooses among the plans whose peak is at most `limit`.
 
     A plan is quick if its step takes at most `max_slowdown` times the plain model's. `may_fit` says
-    whether a stack is worth a search, with approximate schedules or with exact ones.
+    whether a stack is worth a search, with approximate schedules or exact ones, for a limit.
     """
 
     def __init__(
@@ -57,7 +58,7 @@ class TierPolicy(Generic[P]):
         limit: int,
         allow: Tier,
         max_slowdown: float,
-        may_fit: Callable[[Stack, bool], bool] | None = None,
+        may_fit: Callable[[Stack, bool, int], bool] | None = None,
     ) -> None:
         self._space, self._limit, self._max_slowdown = space, limit, max_slowdown
         self._tiers, self._may_fit = up_to(allow), may_fit
@@ -106,8 +107,8 @@ class TierPolicy(Generic[P]):
 
     def _has_hope(self, tier: Tier) -> bool:
         """Where a tier's harshest plans are far too large, its milder ones are not tried."""
-        may_fit = self._may_fit
-        return may_fit is None or any(itertools.starmap(may_fit, self._harshest_forms(tier)))
+        may_fit, limit = self._may_fit, int(_NEAR * self._limit)
+        return may_fit is None or any(may_fit(*form, limit) for form in self._harshest_forms(tier))
 
     def _harshest_forms(self, tier: Tier) -> list[tuple[Stack, bool]]:
         approximate = self._space.has_approximate_schedules()
@@ -132,7 +133,9 @@ class TierPolicy(Generic[P]):
         plans = []
         for each in self._with_exact(stack):
             is_light = self._space.resident_bytes(each) <= self._limit
-            if is_light and (self._may_fit is None or self._may_fit(each, approximate)):
+            if is_light and (
+                self._may_fit is None or self._may_fit(each, approximate, self._limit)
+            ):
                 plan = self._space.schedule(each, approximate, self._limit)
                 if plan.peak_bytes <= self._limit:
                     plans.append(plan)

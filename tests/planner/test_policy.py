@@ -63,6 +63,22 @@ def test_the_smallest_plan_is_where_fitting_ends(allow):
     assert TierPolicy(Numbers(), least - 1, allow, 3).choose() is None
 
 
+def test_a_tier_whose_harshest_plan_is_hopeless_is_not_searched():
+    searched = []
+
+    class Counting(Numbers):
+        def schedule(self, stack, approximate, limit):
+            searched.append([rewrite.name for rewrite in stack])
+            return super().schedule(stack, approximate, limit)
+
+    def may_fit(stack, approximate, limit):
+        return Numbers().schedule(stack, approximate, limit).peak_bytes <= limit
+
+    assert TierPolicy(Counting(), 10, "structural", 3, may_fit).choose() is None and not searched
+    assert TierPolicy(Counting(), 25, "structural", 3, may_fit).choose().slowdown == 2
+    assert searched and all("rank" in names for names in searched)
+
+
 @pytest.mark.parametrize("limit", [300, 25])
 def test_of_alternatives_that_save_alike_the_first_is_taken_until_it_is_refused(limit):
     kinds = ["preferred", "fallback"]
