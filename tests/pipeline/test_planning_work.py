@@ -48,7 +48,9 @@ def test_equal_blocks_share_a_proof_and_others_do_not(monkeypatch):
 
 @pytest.mark.parametrize("passes", [None, "float16"])
 def test_an_impossible_budget_takes_few_traces_and_names_one_that_works(monkeypatch, passes):
-    model = keras.Sequential([keras.Input((2**16, 8)), *(layers.Dense(8, "tanh") for _ in range(4))])
+    model = keras.Sequential(
+        [keras.Input((2**16, 8)), *(layers.Dense(8, "tanh") for _ in range(4))]
+    )
     model.compile("sgd", "mse")
     options = {"batch_size": 4, "device": "gpu", "reserve": 0, "passes": passes}
     options |= {"validate": False, "verbose": False, "allow": "approximate"}

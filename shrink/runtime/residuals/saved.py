@@ -11,10 +11,10 @@ from shrink.internals import tf_api
 
 # By what they are results of, and how often the run had met that before.
 Results = Mapping[tuple[Hashable, int], Sequence[tf.Tensor]]
-_runs = contextvars.ContextVar[tuple["_Run", ...]]("runs", default=())
+_runs = contextvars.ContextVar[tuple["_BlockRun", ...]]("runs", default=())
 
 
-class _Run:
+class _BlockRun:
     def __init__(self, given: Results | None, kept: Collection[Hashable]) -> None:
         self.graph, self.kept = tf.compat.v1.get_default_graph(), kept
         self.given, self.made = given, dict[tuple[Hashable, int], Sequence[tf.Tensor]]()
@@ -34,7 +34,7 @@ def block_run(
     Large results are saved only if their keys are `kept`. A run that is not `nested` shares nothing
     with the blocks around it, as a loop's body cannot.
     """
-    run = _Run(given, kept)
+    run = _BlockRun(given, kept)
     token = _runs.set((*_runs.get(), run) if nested else (run,))
     try:
         yield run.made
