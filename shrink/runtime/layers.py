@@ -170,7 +170,7 @@ class Int8Dense(_Int8Projection):
                     lambda index, _: index < whole,
                     lambda index, sum_: (index + 1, sum_ + forward(index * size, size)),
                     (1, total),
-                    whole,
+                    whole - 1,
                 )
             return total, gradient
 

@@ -54,6 +54,12 @@ def test_a_dense_layer_trains_what_is_before_it_under_xla():
     assert losses[-1] < losses[0]
 
 
+def test_a_dense_layer_sums_each_block_once_under_xla():
+    model = keras.Sequential([keras.Input((1100,)), layers.Dense(1000, trainable=False)])
+    small, x = applied(Int8(), workload(model)).model, tf.constant(noise(2, 1100))
+    assert error(tf.function(small, jit_compile=True)(x), small(x)) < 1e-5
+
+
 def test_each_row_of_a_table_has_its_own_scale_and_the_mask_is_kept():
     values = noise(200, 32) * np.logspace(-4, 2, 200, dtype="float32")[:, None]
     with deferred.deferred_weights():

@@ -225,3 +225,17 @@ def test_the_traced_loop_does_not_depend_on_where_the_variables_lie_in_memory():
         return [tensor.shape for tensor in op.inputs]
 
     assert carried_shapes(1, 2) == carried_shapes(2, 1)
+
+
+def test_xla_knows_how_often_each_loop_runs_though_the_batch_size_is_free():
+    stack = [layers.Dense(4, "tanh"), layers.Dense(2)]
+    model = keras.Sequential([keras.Input((3,)), *stack])
+    small = scheduled(model, Block("split", 0, 1, rows=2), micro_rows=6)
+    small.compile("sgd", "mse")
+    small.optimizer.build(small.trainable_variables)
+    specs = tf.TensorSpec([None, 3]), tf.TensorSpec([None, 2])
+    step = tf.function(small.train_step, [specs], jit_compile=True, autograph=False)
+    batch = tuple(map(tf.constant, random_batch(model, 24)))
+    loops = step.experimental_get_compiler_ir(batch)(stage="optimized_hlo").split("\n")
+    loops = [line for line in loops if " while(" in line]
+    assert loops and all("known_trip_count" in line for line in loops)

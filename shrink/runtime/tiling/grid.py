@@ -183,9 +183,13 @@ def fold(count: Size, step: Callable[[tf.Tensor, Any], Any], initial: Any) -> An
 
 
 def loop(condition: Any, body: Any, initial: Any, count: Size) -> Any:
-    """A `tf.while_loop` that runs its `count` iterations one after another.
+    """A `tf.while_loop` whose `condition` holds for exactly `count` iterations, run in turn.
 
-    Only XLA needs that count. Without XLA, it would make the host wait for the card each time.
+    XLA gets that count alone: of a loop with two tests it cannot always tell how often it runs, and
+    the host then waits for the card each time. Without XLA, it is the count that would make it wait.
     """
-    most = count if tf_api.tracing_for_xla() else None
-    return tf.while_loop(condition, body, initial, parallel_iterations=1, maximum_iterations=most)
+    if not tf_api.tracing_for_xla():
+        return tf.while_loop(condition, body, initial, parallel_iterations=1)
+    return tf.while_loop(
+        lambda *_: True, body, initial, parallel_iterations=1, maximum_iterations=count
+    )
