@@ -47,6 +47,7 @@ def convolution(filters=4, activation="relu", **options):
         ((7, 6, 2), layers.MaxPooling2D(2, padding="same"), "graph"),
         ((8, 7, 2), layers.MaxPooling2D(3, 2, padding="same"), "xla"),
         ((7, 9, 2), layers.MaxPooling2D((3, 1), (1, 3)), "graph"),
+        ((2, 7, 6), layers.MaxPooling2D(2, data_format="channels_first"), "graph"),
         ((9, 2), layers.MaxPooling1D(3, 2, padding="same"), "graph"),
         ((5, 4, 4, 2), layers.MaxPooling3D(2), "xla"),
     ],
@@ -177,6 +178,19 @@ def test_a_gradient_of_a_gradient_is_the_same():
     np.testing.assert_allclose(
         penalty_gradient(lean(model)), expected, atol=1e-3 * np.abs(expected).max()
     )
+
+
+def test_forward_mode_gives_the_same_tangents():
+    stack = [layers.Dense(3, "relu"), layers.BatchNormalization(), layers.MaxPooling1D()]
+    model = keras.Sequential([keras.Input((4, 2)), *stack])
+    x = tf.constant(random_batch(model, 3)[0])
+
+    @tf.function(autograph=False)
+    def tangent(model):
+        with tf.autodiff.ForwardAccumulator(x, x * x) as accumulator:
+            return accumulator.jvp(model(x, training=True))
+
+    np.testing.assert_allclose(tangent(lean(model)), tangent(model), atol=1e-5)
 
 
 def test_a_tape_outside_the_compiled_call_gets_the_same_gradient():

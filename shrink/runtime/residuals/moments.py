@@ -12,6 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from shrink.internals import tf_api
 from shrink.internals.patching import Patch
 from shrink.runtime.residuals.saved import saved, with_gradient
 
@@ -25,15 +26,23 @@ def lean_moments(key: Hashable) -> Iterator[None]:
     """Around the call of a normalization layer, which `key` stands for."""
 
     def moments(plain: Any, x: Any, axes: Any, *, keepdims: bool = False) -> Sequence[tf.Tensor]:
-        if x.dtype not in (tf.float32, tf.float64):
+        if x.dtype not in (tf.float32, tf.float64) or tf_api.has_tangents([x]):
             return list(plain(x, axes, keepdims=keepdims))
         axes = [axis % x.shape.rank for axis in tf.nest.flatten(axes)]
-        mean, variance = with_gradient(
-            saved(key, lambda: one_pass_moments(x, axes)),
-            x,
-            lambda *gradients: _input_gradient(x, mean, *gradients),
-        )
-        return [each if keepdims else tf.squeeze(each, axes) for each in (mean, variance)]
+        found = saved(key, lambda: one_pass_moments(x, axes))
+
+        def backward(*incoming: tf.Tensor | None) -> tf.Tensor:
+            if not tf_api.is_recording():
+                return _input_gradient(x, found[0], *incoming)
+            # An outer tape wants the second derivative, on which TensorFlow's versions differ.
+            with tf.GradientTape(watch_accessed_variables=False) as tape:
+                tape.watch(x)
+                usual = list(plain(x, axes, keepdims=True))
+            pairs = zip(incoming, usual, strict=True)
+            return tape.gradient(usual, x, [tf.zeros_like(m) if g is None else g for g, m in pairs])
+
+        both = with_gradient(found, x, backward)
+        return [each if keepdims else tf.squeeze(each, axes) for each in both]
 
     with _moments(moments):
         yield

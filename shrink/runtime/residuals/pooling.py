@@ -26,7 +26,12 @@ def has_few_taps(op: tf.Operation) -> bool:
     # Without XLA, the gradient in three dimensions takes values within 1e-5 for a tie.
     if op.type == "MaxPool3D" and not tf_api.tracing_for_xla():
         return False
-    return op.inputs[0].shape.rank is not None and math.prod(op.get_attr("ksize")) <= MOST_TAPS
+    x = op.inputs[0]
+    return (
+        x.dtype.is_floating
+        and x.shape.rank is not None
+        and math.prod(op.get_attr("ksize")) <= MOST_TAPS
+    )
 
 
 class IndexedPool:

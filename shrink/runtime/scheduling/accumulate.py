@@ -55,20 +55,38 @@ def _full_micro_batches(total: Size, most: int) -> Size:
 
 def over_rows(total: Size, most: int, step: Callable[[MicroBatch, Any], Any], carried: Any) -> Any:
     """`step` on the rows left over and then on each `most` rows, one after another."""
-    iterations = _full_micro_batches(total, most)
+    iterations, first = _full_micro_batches(total, most), 0
     if not isinstance(total, int) or total % most or not total:
         shapes = [getattr(item, "shape", None) for item in tf.nest.flatten(carried)]
         carried = step(MicroBatch(iterations * most, total - iterations * most, total), carried)
         for item, shape in zip(tf.nest.flatten(carried), shapes, strict=True):
             if shape is not None:
                 item.set_shape(shape)
+        if tf_api.tracing_for_xla() and (not isinstance(iterations, int) or iterations == 1):
+            first, carried = _zero_after(carried)
     if isinstance(iterations, int) and not iterations:
         return carried
     # XLA checks the slice's size even if the loop never runs.
     count = smaller(most, total) if tf_api.tracing_for_xla() else most
-    return _fold_unsorted(
-        iterations, lambda i, kept: step(MicroBatch(i * most, count, total, i), kept), carried
-    )
+
+    def looped(number: tf.Tensor, kept: Any) -> Any:
+        start = number * most if isinstance(first, int) else number * most + first
+        return step(MicroBatch(start, count, total, number), kept)
+
+    return _fold_unsorted(iterations, looped, carried)
+
+
+def _zero_after(carried: Any) -> tuple[tf.Tensor, Any]:
+    """An offset that waits for the rows left over.
+
+    XLA dissolves a loop of one iteration, and would then run both micro-batches at once.
+    """
+    flat = tf.nest.flatten(carried)
+    places = [place for place, item in enumerate(flat) if isinstance(item, tf.Tensor)]
+    zero, *gated = tf_api.xla_barrier([tf.constant(0), *(flat[place] for place in places)])
+    for place, tensor in zip(places, gated, strict=True):
+        flat[place] = tensor
+    return zero, tf.nest.pack_sequence_as(carried, flat)
 
 
 def _fold_unsorted(count: Size, step: Callable[[tf.Tensor, Any], Any], initial: Any) -> Any:

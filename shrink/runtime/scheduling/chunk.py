@@ -15,7 +15,7 @@ from shrink.runtime.analysis.graph import Node
 from shrink.runtime.analysis.stock import is_stock
 from shrink.runtime.analysis.traits import Traits
 from shrink.runtime.plan import Block
-from shrink.runtime.residuals.softmax import attention, is_long
+from shrink.runtime.residuals.softmax import attention
 from shrink.runtime.scheduling.recompute import recompute
 from shrink.runtime.tiling.grid import Piece, indices, reshape_leading
 from shrink.runtime.tiling.piecewise import Piecewise
@@ -89,12 +89,7 @@ def run_chunked(
 
 
 def _along_time(
-    function: Callable[[Piece, list[Any]], Any],
-    how: _Chunked,
-    inputs: list[Any],
-    cut: list[bool],
-    *,
-    reads_outputs: bool = False,
+    function: Callable[[Piece, list[Any]], Any], how: _Chunked, inputs: list[Any], cut: list[bool]
 ) -> Any:
     placement = {1: Extent(size_of(inputs[0], 1))}
     return Piecewise(
@@ -103,7 +98,6 @@ def _along_time(
         [placement if is_cut else {} for is_cut in cut],
         [placement],
         how.variables,
-        reads_outputs=reads_outputs,
     )(inputs)[0]
 
 
@@ -156,7 +150,7 @@ def _attention(
             attention_mask = attention_mask[None]
         masks.append(_swap_heads(attention_mask))
     masks = [tf.cast(mask, tf.bool) for mask in masks if mask is not None]
-    queries, is_lean = {1: Extent(size_of(query, 1))}, how.is_lean and is_long(value.shape[1])
+    queries = {1: Extent(size_of(query, 1))}
 
     def run(chunk: Piece, parts: list[Any]) -> Any:
         allowed = [_swap_heads(mask) for mask in parts[3:]]
@@ -170,11 +164,10 @@ def _attention(
             mask = other if mask is None else mask & other
         q, k, v = parts[:3]
         attend = functools.partial(keras_api.attend, layer, q, k, v, mask, how.training)
-        return attention(attend, next(iter(chunk.outputs), None)) if is_lean else attend()
+        return attention(attend, layer.compute_dtype) if how.is_lean else attend()
 
     cut = [True, False, False, *(mask.shape[1] != 1 for mask in masks)]
-    attended = _along_time(run, how, [*projected, *masks], cut, reads_outputs=is_lean)
-    output = layer.output_dense(attended)
+    output = layer.output_dense(_along_time(run, how, [*projected, *masks], cut))
     keras_api.set_mask(output, carried)
     return output
 

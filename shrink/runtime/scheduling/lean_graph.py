@@ -84,13 +84,14 @@ class LeanGraph:
             return
         for value_id in node.outputs:
             y = values.get(value_id)
-            if tf.is_symbolic_tensor(y) and not any(y is x for x in given):
-                lean = self._lean(node, value_id, y)
+            is_new = tf.is_symbolic_tensor(y) and not any(y is x for x in given)
+            if is_new and not tf_api.has_tangents([y]):  # these forms have only a gradient
+                lean = self._lean(node, value_id, given[0], y)
                 if lean is not y and (mask := keras_api.mask_of(y)) is not None:
                     keras_api.set_mask(lean, mask)
                 values[value_id] = lean
 
-    def _lean(self, node: Node, value_id: int, y: tf.Tensor) -> tf.Tensor:
+    def _lean(self, node: Node, value_id: int, x: Any, y: tf.Tensor) -> tf.Tensor:
         key = (self, value_id, "product") if is_product(node) else (self, value_id)
         if not (tf_api.is_watched(y) or is_saving(key)) and y.op.type != "Relu":
             return y
@@ -99,7 +100,7 @@ class LeanGraph:
             if y.op.type == "Relu" and not tf_api.has_custom_gradient(y.op):
                 return _relu(key, y, self.relu_form(value_id), self._is_reshaped(value_id))
             if type(node.operation) in MAX_POOLINGS:
-                return _max_pool(key, y)
+                return _max_pool(key, x, y)
             if is_product(node):
                 (first,) = saved(key, lambda: [y], is_large=True)
                 return y if first is y else with_gradient([first], y, lambda g: g)[0]
@@ -125,29 +126,41 @@ def _relu(key: Hashable, y: tf.Tensor, form: ReluForm, is_reshaped: bool) -> tf.
     return with_gradient([y], x, lambda g: _where(tf.not_equal(y, 0), g))[0]
 
 
-def _max_pool(key: Hashable, y: tf.Tensor) -> tf.Tensor:
-    """In one dimension, TensorFlow pools between an added axis and its removal."""
-    is_1d = y.op.type == "Squeeze"
-    pooled = y.op.inputs[0] if is_1d else y
+def _max_pool(key: Hashable, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    pooled, after = _without_rearranging(y, x)
     if not has_few_taps(pooled.op):
         return y
-    x = pooled.op.inputs[0].op.inputs[0] if is_1d else pooled.op.inputs[0]
-    is_rectified = hasattr(x, _ONLY_POOLED)
+    given, before = _without_rearranging(pooled.op.inputs[0], x)
+    is_rectified = hasattr(given, _ONLY_POOLED)
+    source = _rearranged(given.op.inputs[0], before) if is_rectified else pooled.op.inputs[0]
     with tf_api.unrecorded():
         pool = IndexedPool(pooled.op)
         largest, made = pool.forward(is_rectified=is_rectified)
-        largest = tf.squeeze(largest, y.op.get_attr("squeeze_dims")) if is_1d else largest
-        largest.set_shape(y.shape)
+        largest.set_shape(pooled.shape)
     largest, made = _together(largest, made)
     (index,) = saved(key, lambda: [made], is_large=True)
+    (largest,) = with_gradient([largest], source, lambda g: pool.backward(index, g))
+    return _rearranged(largest, after)
 
-    def backward(incoming: tf.Tensor) -> tf.Tensor:
-        if not is_1d:
-            return pool.backward(index, incoming)
-        (axis,) = y.op.get_attr("squeeze_dims")
-        return tf.squeeze(pool.backward(index, tf.expand_dims(incoming, axis)), axis)
 
-    return with_gradient([largest], x.op.inputs[0] if is_rectified else x, backward)[0]
+def _without_rearranging(tensor: tf.Tensor, first: tf.Tensor) -> tuple[tf.Tensor, list[Any]]:
+    """Keras adds an axis to pool in one dimension, and puts the channels last. Those steps, too."""
+    steps: list[tf.Operation] = []
+    while tensor is not first and tensor.op.type in ("Squeeze", "ExpandDims", "Transpose"):
+        steps.insert(0, tensor.op)
+        tensor = tensor.op.inputs[0]
+    return tensor, steps
+
+
+def _rearranged(tensor: tf.Tensor, steps: Iterable[tf.Operation]) -> tf.Tensor:
+    for op in steps:
+        if op.type == "Squeeze":
+            tensor = tf.squeeze(tensor, op.get_attr("squeeze_dims"))
+        else:
+            tensor = (tf.transpose if op.type == "Transpose" else tf.expand_dims)(
+                tensor, op.inputs[1]
+            )
+    return tensor
 
 
 def _together(result: tf.Tensor, residual: tf.Tensor) -> list[tf.Tensor]:

@@ -21,7 +21,6 @@ class Piece:
 
     divisions: Mapping[int, Division]  # by axis
     number: Size
-    outputs: Sequence[tf.Tensor] = ()  # in a second run that asks for them, its part of the first's
 
     def index(self, axis: int) -> Size:
         later = [division.count for other, division in self.divisions.items() if other > axis]
@@ -186,7 +185,7 @@ def loop(condition: Any, body: Any, initial: Any, count: Size) -> Any:
     """A `tf.while_loop` whose `condition` holds for exactly `count` iterations, run in turn.
 
     XLA gets that count alone: of a loop with two tests it cannot always tell how often it runs, and
-    the host then waits for the card each time. Without XLA, it is the count that would make it wait.
+    the host then waits for the card each time. Without XLA, the count would make the host wait.
     """
     if not tf_api.tracing_for_xla():
         return tf.while_loop(condition, body, initial, parallel_iterations=1)

@@ -8,7 +8,7 @@ more pass to gather their gradients. With those, each of the n elements x that s
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import keras
@@ -55,7 +55,6 @@ class Piecewise:
     levels: Sequence[Sequence[Statistic]] = ()
     # Overlapping tiles share their seeds: their layers draw by position.
     seeds_differ: bool = True
-    reads_outputs: bool = False  # the backward pass keeps them, and gives each tile its part
     moments: dict[Statistic, Moments] = field(default_factory=dict)
 
     def __call__(
@@ -77,7 +76,6 @@ class Piecewise:
                 outputs = results.parts
             else:
                 results, outputs = self._forward()
-        self._outputs = outputs if self.reads_outputs else []
         floats = [output for output in outputs if output.dtype.is_floating]
         sources = [*(parts[index] for index in self._wanted), *self._weights.values()]
 
@@ -244,10 +242,6 @@ class Piecewise:
             key: [_unstacked(each, tile.number) for each in stack]
             for key, stack in self._saved.items()
         }
-        outputs = [
-            tile.take(*pair) for pair in zip(self._outputs, self.output_placements, strict=False)
-        ]
-        tile = replace(tile, outputs=outputs)
         with tf.GradientTape(watch_accessed_variables=False) as tape, ops_made("Softmax") as made:
             tape.watch(sources)
             results, normalized = self._run(tile, parts, moments, given)
