@@ -10,7 +10,7 @@ from shrink.runtime.optimizers import COMPACT_FORMS
 
 def trace_for(
     profile: Profile, function: Callable[..., Any], *specs: Any, jit_compile: bool = False
-) -> tf_tracing.Traced:
+) -> tf_tracing.TracedGraph:
     updates = keras_updates.copying_updates(COMPACT_FORMS.values(), share=profile.xla)
     with tf_building.reusing_recipes(), updates:
         # XLA ignores control dependencies.

@@ -2,7 +2,7 @@
 
 For each operation, TensorFlow's Python checks the arguments against the operation's definition,
 infers its attributes, serializes them, and records a stack trace. All but the last depend only on
-the inputs' types and the plain arguments, so one `Recipe` serves every call that agrees in those.
+the inputs' types and the plain arguments, so one `OpRecipe` serves every call that agrees in those.
 """
 
 import contextlib
@@ -31,7 +31,7 @@ _MOST_RECIPES = 20_000
 _MOST_ELEMENTS = 64  # of an argument that is compared by its contents
 
 
-class Recipe(NamedTuple):
+class OpRecipe(NamedTuple):
     """An operation, less its name and its inputs."""
 
     type: str
@@ -42,9 +42,9 @@ class Recipe(NamedTuple):
 class _Call(NamedTuple):
     """How a call of a generated function turned out."""
 
-    recipe: Recipe
+    recipe: OpRecipe
     # For each argument, its keyword and what it was converted to, unless it is passed as it is.
-    arguments: tuple[tuple[str, Recipe | None], ...]
+    arguments: tuple[tuple[str, OpRecipe | None], ...]
     structure: list[int | None]
     is_stateful: bool
 
@@ -54,12 +54,12 @@ class _Unknown(Exception):
 
 
 _calls: dict[Any, _Call | None] = {}
-_constants: dict[Any, Recipe] = {}
+_constants: dict[Any, OpRecipe] = {}
 
 
 @contextlib.contextmanager
 def reusing_recipes() -> Iterator[None]:
-    """This thread's traces give the same graphs sooner. Their operations have no stack traces."""
+    """This thread's traces give the same graphs sooner, less stack traces and unused constants."""
     for known in (_calls, _constants):
         if len(known) > _MOST_RECIPES:
             known.clear()
@@ -124,7 +124,7 @@ def is_plain(graph: Any) -> bool:
     )
 
 
-def recipe_of(op: tf.Operation) -> Recipe:
+def recipe_of(op: tf.Operation) -> OpRecipe:
     """Of an operation as it was made. Attributes that were set later may be missing."""
     if (recipe := getattr(op, "_recipe", None)) is None:
         attributes = op.node_def.attr
@@ -139,13 +139,13 @@ def recipe_of(op: tf.Operation) -> Recipe:
         serialized = tuple(
             (name, attributes[name].SerializeToString()) for name in sorted(attributes)
         )
-        recipe = op._recipe = Recipe(op.type, serialized, tuple(groups))
+        recipe = op._recipe = OpRecipe(op.type, serialized, tuple(groups))
     return recipe
 
 
 def create(
     graph: Any,
-    recipe: Recipe,
+    recipe: OpRecipe,
     name: str,
     inputs: Sequence[tf.Tensor],
     after: Sequence[Any] = (),
@@ -197,17 +197,12 @@ def _repeat(call: _Call, graph: Any, name: str, keywords: dict[str, Any]) -> tf.
                 inputs.append(create(graph, constant, graph.unique_name(keyword), ()).outputs[0])
                 continue
             for tensor in (keywords[keyword],) if length is None else keywords[keyword]:
-                is_own = type(tensor) is _Symbolic and tensor.graph is graph
-                inputs.append(tensor if is_own else _captured(graph, tensor, keyword))
+                is_traced = type(tensor) is _Symbolic
+                inputs.append(tensor if is_traced else tf.convert_to_tensor(tensor, name=keyword))
+        inputs = [tensor if tensor.graph is graph else graph.capture(tensor) for tensor in inputs]
     finally:
         graph._name_stack = outer
     return create(graph, call.recipe, name, inputs)
-
-
-def _captured(graph: Any, tensor: tf.Tensor, keyword: str) -> tf.Tensor:
-    return graph.capture(
-        tensor if type(tensor) is _Symbolic else tf.convert_to_tensor(tensor, name=keyword)
-    )
 
 
 def _call_of(result: Any, keywords: dict[str, Any]) -> _Call | None:

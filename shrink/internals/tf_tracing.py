@@ -26,7 +26,7 @@ def around_traces(wrapper: Callable[[Callable[[], Any]], Any]) -> Iterator[None]
         yield
 
 
-class Traced(NamedTuple):
+class TracedGraph(NamedTuple):
     """The parts of a ConcreteFunction that describe it."""
 
     graph: Any
@@ -35,7 +35,7 @@ class Traced(NamedTuple):
 
 def trace_only(
     function: Callable[..., Any], *specs: Any, jit_compile: bool = False, ordered: bool = True
-) -> Traced:
+) -> TracedGraph:
     """As `tf.function` traces, but without making a function of the graph, so it cannot run.
 
     Unless it is `ordered`, the graph and its loops and branches get no automatic control
@@ -70,7 +70,7 @@ def trace_only(
         traced.get_concrete_function(*specs)
     graph = graphs[-1]
     captures = [*graph.external_captures, *(each() for each in graph.deferred_external_captures)]
-    return Traced(graph, tf.nest.flatten(captures, expand_composites=True))
+    return TracedGraph(graph, tf.nest.flatten(captures, expand_composites=True))
 
 
 class _Done(Exception):

@@ -23,7 +23,8 @@ def _is_numbered(key, value):
 
 def structure(graph):
     """Each operation with its attributes, its shapes and the positions of what it waits for."""
-    ops = graph.get_operations()
+    # TensorFlow converts some arguments twice, and leaves the first constant unused.
+    ops = [op for op in graph.get_operations() if op.type != "Const" or op.outputs[0].consumers()]
     place = {op: index for index, op in enumerate(ops)}
     return [
         (
@@ -66,9 +67,9 @@ def test_recipes_give_the_same_graph_with_the_same_names():
     )
     usual = plainly(model).graph
     with tf_building.reusing_recipes():
-        quick = plainly(model).graph
+        quick = [plainly(model).graph for _ in range(2)][-1]  # the second knows every recipe
     assert structure(quick) == structure(usual)
-    own = [[op.name for op in g.get_operations() if not op.name.isdigit()] for g in (usual, quick)]
+    own = [[op.name for op in g.get_operations() if op.type != "Const"] for g in (usual, quick)]
     assert own[0] == own[1]
 
 

@@ -106,7 +106,7 @@ def analyze_loss(
 
 
 @dataclass(frozen=True)
-class _Run:
+class _TracedLoss:
     """What one trace of the model and its loss shows."""
 
     trace: Trace
@@ -123,7 +123,7 @@ def _run_once(
     training: bool,
     gathered: frozenset[int],
     specs: Any,
-) -> _Run:
+) -> _TracedLoss:
     """Planning compiles the same layers with the same loss anew for each schedule."""
     if (proofs := shared_proofs()) is None:
         return _run(model, graph, loss, training, gathered, specs)
@@ -146,7 +146,7 @@ def _run(
     training: bool,
     gathered: frozenset[int],
     specs: Any,
-) -> _Run:
+) -> _TracedLoss:
     found: dict[str, Any] = {}
 
     def forward(inputs: Any, targets: Any, weights: Any) -> list[Any]:
@@ -172,7 +172,7 @@ def _run(
         return results
 
     trace = Trace(forward, *specs)
-    return _Run(trace, **found)
+    return _TracedLoss(trace, **found)
 
 
 def kept_share(loss: keras.losses.Loss, targets: Any, outputs: tf.Tensor) -> tf.Tensor:
@@ -234,7 +234,7 @@ def _obstacle(graph: Graph, whole: Trace, loss: Any, given: _Given) -> str:
 
 
 def _shared_slices(
-    whole: _Run, batch: Any, run: Callable[[Any], _Run]
+    whole: _TracedLoss, batch: Any, run: Callable[[Any], _TracedLoss]
 ) -> tuple[dict[int, bool], str]:
     """Tell the slices of each row from those of all, by how their number grows."""
     sparse, rows = dict.fromkeys(whole.slices, False), tf.nest.flatten(_specs(batch[0]))
