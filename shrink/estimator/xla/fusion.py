@@ -6,6 +6,8 @@ A fused result is never stored: each reader computes it again.
 
 import heapq
 import itertools
+import math
+from collections.abc import Collection, Iterable
 
 from shrink.estimator.program.nodes import Value
 from shrink.estimator.xla.kernels import MOST_OPERANDS, Computation, Kernel, Kind, Readers
@@ -34,17 +36,21 @@ def _fuse_producers(computation: Computation, readers: Readers) -> None:
         if kernel.kind is Kind.LOOP and kernel.outputs[0] not in stored
     }
     position = {kernel: index for index, kernel in enumerate(computation.kernels)}
-    queue: list[tuple[int, int, int, Kernel]] = []
+    queue: list[tuple[float, int, int, Kernel]] = []
     latest: dict[Kernel, int] = {}
     stamps = itertools.count()
+    # By producer and reader. A merge changes few of them, and a scalar may have hundreds.
+    gains: dict[Kernel, dict[Kernel, float]] = {kernel: {} for kernel in movable.values()}
 
-    def rate(kernel: Kernel) -> None:
+    def rate(kernel: Kernel, changed: Iterable[Kernel]) -> None:
         latest[kernel] = next(stamps)
-        if (saving := _saving(kernel, readers[kernel.outputs[0]])) > 0:
+        for reader in changed:
+            gains[kernel][reader] = _gain(kernel, reader)
+        if (saving := _saving(kernel, gains[kernel].values())) > 0:
             heapq.heappush(queue, (-saving, -position[kernel], latest[kernel], kernel))
 
     for kernel in movable.values():
-        rate(kernel)
+        rate(kernel, readers[kernel.outputs[0]])
     gone = set()
     while queue:
         *_, stamp, producer = heapq.heappop(queue)
@@ -52,44 +58,60 @@ def _fuse_producers(computation: Computation, readers: Readers) -> None:
             continue
         gone.add(producer)
         del movable[producer.outputs[0]]
-        affected: dict[Value, None] = {}
-        for reader in readers.pop(producer.outputs[0]):
+        fused, touched = readers.pop(producer.outputs[0]), {*producer.reads, *producer.outputs}
+        affected: dict[Kernel, dict[Kernel, None]] = {}  # with the readers that have changed
+        for reader in fused:
+            before = len(reader.reads)
             _merge(producer, reader)
-            affected.update(dict.fromkeys(itertools.chain(reader.reads, reader.outputs)))
+            room = MOST_OPERANDS - max(before, len(reader.reads))
+            for value in reader.reads:
+                if (other := movable.get(value)) and (
+                    value in touched
+                    or len(other.reads) > room
+                    or not touched.isdisjoint(other.reads)
+                ):
+                    affected.setdefault(other, {})[reader] = None
             for value in producer.reads:
                 readers[value][reader] = None
         for value in producer.reads:
             del readers[value][producer]
-        for value in affected:
             if value in movable:
-                rate(movable[value])
+                del gains[movable[value]][producer]
+        affected.update((reader, readers[reader.outputs[0]]) for reader in fused if reader in gains)
+        for kernel, changed in affected.items():
+            rate(kernel, changed)
     computation.kernels = [kernel for kernel in computation.kernels if kernel not in gone]
 
 
-def _saving(producer: Kernel, readers: dict[Kernel, None]) -> int:
+def _saving(producer: Kernel, gains: Collection[float]) -> float:
     """The bytes of traffic that go away if every reader computes the producer's result itself."""
-    result = producer.outputs[0]
-    if producer.costly and len(readers) > 1:
+    if producer.costly and len(gains) > 1:
         return 0
-    saving = _LAUNCH_BYTES + result.bytes + sum(itertools.starmap(_traffic, producer.reads.items()))
-    for reader in readers:
-        reads = reader.reads
-        if reader.kind not in _FUSIBLE or result in reader.updates:
-            return 0
-        if len(reads) + len(producer.reads) > MOST_OPERANDS:
-            return 0
-        saving += _traffic(result, reads[result])
-        for value, count in _merged_reads(producer, reader).items():
-            saving -= _traffic(value, count) - _traffic(value, reads.get(value, 0))
-    return saving
+    own = producer.outputs[0].bytes + sum(itertools.starmap(_traffic, producer.reads.items()))
+    return _LAUNCH_BYTES + own + sum(gains)
+
+
+def _gain(producer: Kernel, reader: Kernel) -> float:
+    """One reader's part of that saving. Minus infinity if it cannot take the producer."""
+    result, reads = producer.outputs[0], reader.reads
+    if reader.kind not in _FUSIBLE or result in reader.updates:
+        return -math.inf
+    if len(reads) + len(producer.reads) > MOST_OPERANDS:
+        return -math.inf
+    gain = _traffic(result, reads[result])
+    for value, count in _merged_reads(producer, reader).items():
+        gain -= _traffic(value, count) - _traffic(value, reads.get(value, 0))
+    return gain
 
 
 def _traffic(value: Value, count: int) -> int:
     """The cost of reading `count` bytes of a value. A broadcast reads more than there are."""
     if count <= value.bytes:
         return count
-    speedup = next((speedup for size, speedup in _CACHE_SPEEDUPS if value.bytes < size), 1.0)
-    return value.bytes + int((count - value.bytes) / speedup)
+    for size, speedup in _CACHE_SPEEDUPS:
+        if value.bytes < size:
+            return value.bytes + int((count - value.bytes) / speedup)
+    return count
 
 
 def _merged_reads(producer: Kernel, reader: Kernel) -> dict[Value, int]:

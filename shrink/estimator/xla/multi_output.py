@@ -99,8 +99,11 @@ class _Joiner:
             self.reduced_to[into] = self.reduced_to[kernel]
         if into in self.reduced_to:
             into.kind, into.aligned = Kind.REDUCTION, set()
-        either = self.bits[kernel] | self.bits[into]
-        ancestors = self.ancestors.pop(kernel) | self.ancestors[into]
-        for other, known in self.ancestors.items():
-            if known & either:
-                self.ancestors[other] = known | ancestors
+        ancestors = self.ancestors[into] = self.ancestors.pop(kernel) | self.ancestors[into]
+        pending = [into]
+        while pending:  # a kernel that has them all has passed them on already
+            for value in pending.pop().outputs:
+                for reader in self.readers[value]:
+                    if (known := self.ancestors[reader]) | ancestors != known:
+                        self.ancestors[reader] = known | ancestors
+                        pending.append(reader)

@@ -137,12 +137,15 @@ def divide(extents: Iterable[Extent], most: int) -> Division:
 
 
 def _units(links: Sequence[Link]) -> dict[int, int] | None:
-    neighbours: dict[int, list[tuple[int, Fraction]]] = {}
+    neighbours: dict[int, list[tuple[int, Fraction | None]]] = {}
     for link in links:
-        ratio = Fraction(link.field.up, link.field.down)
+        # Most layers keep the scale, and fractions are slow.
+        ratio = (
+            None if link.field.up == link.field.down else Fraction(link.field.up, link.field.down)
+        )
         for value_id in link.inputs:
             neighbours.setdefault(value_id, []).append((link.output, ratio))
-            neighbours.setdefault(link.output, []).append((value_id, 1 / ratio))
+            neighbours.setdefault(link.output, []).append((value_id, ratio and 1 / ratio))
     units: dict[int, int] = {}
     for root in neighbours:
         if root in units:
@@ -151,12 +154,12 @@ def _units(links: Sequence[Link]) -> dict[int, int] | None:
         while pending:
             value_id = pending.pop()
             for other, ratio in neighbours[value_id]:
-                scale = scales[value_id] * ratio if ratio != 1 else scales[value_id]
+                scale = scales[value_id] * ratio if ratio else scales[value_id]
                 if other not in scales:
                     scales[other] = scale
                     pending.append(other)
-                elif scales[other] != scale:
+                elif scales[other] is not scale and scales[other] != scale:
                     return None
         multiple = math.lcm(*(scale.denominator for scale in scales.values()))
-        units.update({value_id: int(scale * multiple) for value_id, scale in scales.items()})
+        units.update({key: s.numerator * multiple // s.denominator for key, s in scales.items()})
     return units
