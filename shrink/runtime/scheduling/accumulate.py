@@ -63,7 +63,7 @@ def over_rows(total: Size, most: int, step: Callable[[MicroBatch, Any], Any], ca
             if shape is not None:
                 item.set_shape(shape)
         if tf_api.tracing_for_xla() and (not isinstance(iterations, int) or iterations == 1):
-            first, carried = _zero_after(carried)
+            first = _offset_after(carried)
     if isinstance(iterations, int) and not iterations:
         return carried
     # XLA checks the slice's size even if the loop never runs.
@@ -76,17 +76,15 @@ def over_rows(total: Size, most: int, step: Callable[[MicroBatch, Any], Any], ca
     return _fold_unsorted(iterations, looped, carried)
 
 
-def _zero_after(carried: Any) -> tuple[tf.Tensor, Any]:
-    """An offset that waits for the rows left over.
+def _offset_after(carried: Sequence[Any]) -> tf.Tensor:
+    """A zero that waits for the rows left over, by way of the first weights' gradients.
 
     XLA dissolves a loop of one iteration, and would then run both micro-batches at once.
     """
-    flat = tf.nest.flatten(carried)
-    places = [place for place, item in enumerate(flat) if isinstance(item, tf.Tensor)]
-    zero, *gated = tf_api.xla_barrier([tf.constant(0), *(flat[place] for place in places)])
-    for place, tensor in zip(places, gated, strict=True):
-        flat[place] = tensor
-    return zero, tf.nest.pack_sequence_as(carried, flat)
+    groups = (list(item.values()) if isinstance(item, dict) else item for item in carried)
+    firsts = (each for group in groups for each in tf.nest.flatten(group)[:2])
+    awaited = [each for each in firsts if isinstance(each, tf.Tensor)]
+    return tf.add_n([zeros_after(tf.constant(0), after=[tensor]) for tensor in awaited])
 
 
 def _fold_unsorted(count: Size, step: Callable[[tf.Tensor, Any], Any], initial: Any) -> Any:
