@@ -1,6 +1,6 @@
 """What the passes that loop share: sizes, the cost of a split block, and their summaries."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from shrink.ir.shapes import ShapeInfo
@@ -29,6 +29,11 @@ def loop_sizes(total: int) -> list[int]:
     divisors = [size for size in range(1, min(total // 2, 4096) + 1) if total % size == 0]
     near = {size: [d for d in divisors if 0.85 * size <= d <= size] for size in sizes}
     return sorted({max(found, default=size) for size, found in near.items()}, reverse=True)
+
+
+def looping_twice(sizes: Iterable[int], total: int) -> list[int]:
+    """For a loop that takes the rows left over apart. XLA must not see a count of one."""
+    return sorted({min(size, total // 2) for size in sizes}, reverse=True)
 
 
 def split_blocks(

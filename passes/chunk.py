@@ -18,7 +18,7 @@ from shrink.runtime.plan import Schedule
 from shrink.runtime.scheduling.chunk import MOST_STRETCHES, chunk_kind, may_chunk
 from shrink.runtime.scheduling.head import head_start
 
-from ._loops import layers_in, loop_sizes, span_of, summary
+from ._loops import layers_in, loop_sizes, looping_twice, span_of, summary
 from ._stretches import Stretch, find_stretches, stretch_blocks
 
 # While a chunked attention runs backwards: its projections, their gradients, and a sum in progress.
@@ -106,7 +106,7 @@ class _Chunkings(ScheduleOptions):
             return
         output = self._shapes.specs[self._shapes.graph.outputs[0]]
         positions = step.rows * math.prod(output.shape[1:-1])
-        for size in loop_sizes(positions):
+        for size in looping_twice(loop_sizes(positions), positions):
             yield dataclasses.replace(
                 step.changed_by(Chunk.name, head_start=self._head, head_rows=size),
                 stop=self._head,

@@ -16,7 +16,16 @@ from shrink.runtime.plan import Schedule
 from shrink.runtime.scheduling.split import is_bare_convolution, may_split
 from shrink.tiers import Tier
 
-from ._loops import Tiles, layers_in, loop_sizes, span_of, split_blocks, summary, uneven_sizes
+from ._loops import (
+    Tiles,
+    layers_in,
+    loop_sizes,
+    looping_twice,
+    span_of,
+    split_blocks,
+    summary,
+    uneven_sizes,
+)
 
 _UNEVEN = 1.005  # of the time, where the last micro-batch is smaller and needs a trace of its own
 _UNTILED = Tiles((), 1, 1.0)
@@ -67,8 +76,10 @@ class _MicroBatches(ScheduleOptions):
         return split_blocks(costs, start, stop, splits)
 
     def steps(self, profile: LayerProfile, step: StepOption) -> Iterator[StepOption]:
-        sizes = loop_sizes(step.rows) if self._loop else []
-        for rows in sorted({*sizes, *uneven_sizes(step.rows)} if sizes else (), reverse=True):
+        if not self._loop:
+            return
+        sizes = looping_twice(loop_sizes(step.rows), step.rows)
+        for rows in looping_twice([*sizes, *uneven_sizes(step.rows)], step.rows):
             yield dataclasses.replace(
                 step.changed_by(
                     Microbatch.name, micro_rows=rows, micro_statistics=self._loop == "approximate"

@@ -132,6 +132,18 @@ def measure(name, xla):
     return Step(passes, report["after"]["peak_bytes"], peak, x.nbytes + y.nbytes, moved, hosted)
 
 
+def peaks_of_short_batches():
+    """The estimate, and the peak for a batch that fills one micro-batch and most of another."""
+    model = keras.Sequential(image(4))
+    model.compile("adam", "mse")
+    options = {"batch_size": 32, "reserve": 0}
+    budget = int(0.6 * shrink.estimate(model, **options).peak_bytes)
+    small = shrink.rewrite(model, budget, passes="microbatch", validate=False, **options)
+    x, y = np.ones((61, *model.input_shape[1:]), "float32"), np.ones((61, 4), "float32")
+    small.fit(x, y, 32, verbose=0)
+    return shrink.report(small).to_dict()["after"]["peak_bytes"], in_use("peak")
+
+
 def measure_all(xla, names=CASES):
     with warnings.catch_warnings(action="ignore"):
         return {name: measure(name, xla) for name in names}

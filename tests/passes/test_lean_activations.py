@@ -47,7 +47,7 @@ def convolution(filters=4, activation="relu", **options):
         ((7, 6, 2), layers.MaxPooling2D(2, padding="same"), "graph"),
         ((8, 7, 2), layers.MaxPooling2D(3, 2, padding="same"), "xla"),
         ((7, 9, 2), layers.MaxPooling2D((3, 1), (1, 3)), "graph"),
-        ((2, 7, 6), layers.MaxPooling2D(2, data_format="channels_first"), "graph"),
+        ((4, 7, 2), layers.MaxPooling2D(2, data_format="channels_first"), "graph"),
         ((9, 2), layers.MaxPooling1D(3, 2, padding="same"), "graph"),
         ((5, 4, 4, 2), layers.MaxPooling3D(2), "xla"),
     ],

@@ -111,7 +111,9 @@ def test_validation_alone_catches_a_silent_fault(make, fault, name, share, findi
 @pytest.fixture
 def doubled_in_recompute(monkeypatch):
     honest, doubled = executor.recompute, custom.with_gradient(lambda g: 2 * g)
-    monkeypatch.setattr(executor, "recompute", lambda *given: [*map(doubled, honest(*given))])
+    monkeypatch.setattr(
+        executor, "recompute", lambda *given, **more: [*map(doubled, honest(*given, **more))]
+    )
 
 
 @pytest.mark.slow

@@ -55,36 +55,29 @@ def _full_micro_batches(total: Size, most: int) -> Size:
 
 def over_rows(total: Size, most: int, step: Callable[[MicroBatch, Any], Any], carried: Any) -> Any:
     """`step` on the rows left over and then on each `most` rows, one after another."""
-    iterations, first = _full_micro_batches(total, most), 0
+    iterations = _full_micro_batches(total, most)
     if not isinstance(total, int) or total % most or not total:
         shapes = [getattr(item, "shape", None) for item in tf.nest.flatten(carried)]
         carried = step(MicroBatch(iterations * most, total - iterations * most, total), carried)
         for item, shape in zip(tf.nest.flatten(carried), shapes, strict=True):
             if shape is not None:
                 item.set_shape(shape)
-        if tf_api.tracing_for_xla() and (not isinstance(iterations, int) or iterations == 1):
-            first = _offset_after(carried)
+        iterations = _hidden_if_one(iterations)
     if isinstance(iterations, int) and not iterations:
         return carried
     # XLA checks the slice's size even if the loop never runs.
     count = smaller(most, total) if tf_api.tracing_for_xla() else most
-
-    def looped(number: tf.Tensor, kept: Any) -> Any:
-        start = number * most if isinstance(first, int) else number * most + first
-        return step(MicroBatch(start, count, total, number), kept)
-
-    return _fold_unsorted(iterations, looped, carried)
+    return _fold_unsorted(
+        iterations, lambda i, kept: step(MicroBatch(i * most, count, total, i), kept), carried
+    )
 
 
-def _offset_after(carried: Sequence[Any]) -> tf.Tensor:
-    """A zero that waits for the rows left over, by way of the first weights' gradients.
-
-    XLA dissolves a loop of one iteration, and would then run both micro-batches at once.
-    """
-    groups = (list(item.values()) if isinstance(item, dict) else item for item in carried)
-    firsts = (each for group in groups for each in tf.nest.flatten(group)[:2])
-    awaited = [each for each in firsts if isinstance(each, tf.Tensor)]
-    return tf.add_n([zeros_after(tf.constant(0), after=[tensor]) for tensor in awaited])
+def _hidden_if_one(count: Size) -> Size:
+    """XLA dissolves a loop of one iteration, and then runs it beside the rows left over."""
+    if not tf_api.tracing_for_xla() or (isinstance(count, int) and count != 1):
+        return count
+    (hidden,) = tf_api.xla_barrier([tf.convert_to_tensor(count)])
+    return hidden if isinstance(count, int) else tf.where(tf.equal(count, 1), hidden, count)
 
 
 def _fold_unsorted(count: Size, step: Callable[[tf.Tensor, Any], Any], initial: Any) -> Any:
