@@ -80,9 +80,13 @@ class CostModel:
         if trial.peak_bytes <= limit:
             return _choice(stack, trial, self.before)
         candidates, resident = self.candidates(stack, approximate), self.resident_bytes(stack)
-        layers = keras_api.all_layers(self._manager.variant(stack).workload.model)
-        trial = search(candidates, estimate, resident, limit, costly=len(layers) > _MANY_LAYERS)
+        trial = search(candidates, estimate, resident, limit, costly=self.is_costly(stack))
         return _choice(stack, trial, self._baseline())
+
+    def is_costly(self, stack: Stack) -> bool:
+        """Whether an estimate takes so long that it is worth some loss to do without one."""
+        layers = keras_api.all_layers(self._manager.variant(stack).workload.model)
+        return len(layers) > _MANY_LAYERS
 
     def choice(self, stack: Stack, candidate: Candidate) -> Choice:
         """The plan with this schedule, whatever its peak."""

@@ -1,5 +1,6 @@
 """The report on a plan: what each pass did, or why it did nothing."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 
@@ -54,7 +55,7 @@ def report_on(
         "before": memory_of(plan.before),
         "after": memory_of(plan.after)
         | {"slowdown": round(plan.after.seconds / plan.before.seconds, 3)},
-        "passes": applied_passes(plan.before.peak_bytes, _stages(plan, costs)),
+        "passes": applied_passes(plan.before.peak_bytes, _stages(plan, manager, costs)),
         "skipped": _skipped(manager, choice),
         "validation": validation.summary if validation else None,
         "export": None,
@@ -102,11 +103,19 @@ def _reserve(plan: AppliedPlan, allowance: Allowance) -> int:
     return allowance.budget_bytes - allowance.spare_bytes - plan.after.peak_bytes
 
 
-def _stages(plan: AppliedPlan, costs: CostModel) -> Iterator[Stage]:
-    stack, names = plan.choice.stack, list[str]()
-    for count, rewrite in enumerate([*plan.rewrites, *plan.scheduled], start=1):
+def _stages(plan: AppliedPlan, manager: PassManager, costs: CostModel) -> Iterator[Stage]:
+    stack, names, found = plan.choice.stack, list[str](), plan.before
+    rewrites, untraced = [*plan.rewrites, *plan.scheduled], set[str]()
+    if plan.scheduled and costs.is_costly(stack):  # a trace only for the report is not worth it
+        options = manager.schedule_options(stack)
+        untraced = {each.name for each in plan.scheduled[:-1] if options[each.name].constant_fields}
+    for count, rewrite in enumerate(rewrites, start=1):
         names.append(rewrite.name)
-        found = costs.estimate(stack[:count], only(plan.choice.schedule, names))
+        if rewrite.name in untraced:
+            summary = f"{rewrite.summary} What it saves is counted with the next pass."
+            rewrite = dataclasses.replace(rewrite, summary=summary)
+        else:
+            found = costs.estimate(stack[:count], only(plan.choice.schedule, names))
         yield Stage(rewrite, found.peak_bytes, found.seconds / plan.before.seconds)
 
 

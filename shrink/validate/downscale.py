@@ -14,11 +14,13 @@ from shrink.estimator.simulate import Simulation
 from shrink.estimator.step import batch_bytes, profile_of, resident_bytes
 from shrink.ir.shapes import output_shapes
 from shrink.ir.workload import Workload
+from shrink.planner.ownership import flatten
 from shrink.read.shapes import with_input_shapes
 from shrink.runtime.plan import Block, Schedule
 
 _COMFORTABLE_BYTES = 3e9
 _COMFORTABLE_SECONDS = 5
+_BRIEF_SECONDS = 0.5  # where samples are resized anyway, and the schedule runs each one whole
 _CPU_SCRATCH = 3  # by which the CPU's kernels can multiply a GPU's working memory
 _SMALLEST_SIDE = 32
 
@@ -57,7 +59,11 @@ def affordable(
     smallest = workload
     for smallest in _smaller(workload):
         share = _elements(smallest) / _elements(workload)
-        quick = before.seconds * slower * share < _COMFORTABLE_SECONDS
+        is_resized = smallest.input_shapes != workload.input_shapes
+        most = (
+            _BRIEF_SECONDS if is_resized and not _cuts_samples(schedule) else _COMFORTABLE_SECONDS
+        )
+        quick = before.seconds * slower * share < most
         if quick and working * share < min(_COMFORTABLE_BYTES, room / 3):
             break
     share = _elements(smallest) / _elements(workload)
@@ -73,6 +79,11 @@ def affordable(
         notes.append(f"The arithmetic was checked at a reduced size, on a batch of shape {shapes}.")
     full_size_fits = 2 * before.parts["weights"] + working < room
     return TrialSize(smallest, schedule, needed <= room, room - needed, full_size_fits, notes)
+
+
+def _cuts_samples(schedule: Schedule) -> bool:
+    blocks = flatten(schedule.blocks)
+    return bool(schedule.head_rows) or any(any(each.tile) or each.length for each in blocks)
 
 
 def _elements(workload: Workload) -> int:

@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
+import shrink
 from benchmarks.workloads import CASES
 from shrink.estimator.allocators import heap_gaps
 from shrink.estimator.profiles import profile_for
@@ -69,6 +70,17 @@ def test_a_training_step_is_within_five_percent_of_the_compiler(name, compiled_b
 )
 def test_a_training_step_is_not_below_its_peak_on_the_dry_gpu(name, has_xla, dry_bytes):
     assert 0.98 < estimated(name, profile_for("gpu", jit_compile=has_xla)) / dry_bytes < 1.07
+
+
+def test_a_pooling_with_channels_first_is_not_below_its_peak_on_the_dry_gpu():
+    first = {"data_format": "channels_first"}
+    stack = [keras.Input((3, 128, 128))]
+    for width, pool in zip((32, 64, 64), ("Max", "Max", "GlobalAverage"), strict=True):
+        stack.append(keras.layers.Conv2D(width, 3, padding="same", activation="relu", **first))
+        stack.append(getattr(keras.layers, f"{pool}Pooling2D")(**first))
+    model = keras.Sequential([*stack, keras.layers.Dense(4)])
+    model.compile("adam", "mse")
+    assert 0.98 < shrink.estimate(model, batch_size=64, device="gpu").peak_bytes / 751e6 < 1.07
 
 
 def test_what_fuses_into_a_reduction_is_never_stored():

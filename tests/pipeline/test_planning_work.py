@@ -61,3 +61,19 @@ def test_an_impossible_budget_takes_few_traces_and_names_one_that_works(monkeypa
     report = shrink.report(shrink.rewrite(model, refusal.value.smallest_bytes, **options)).to_dict()
     assert report["after"]["peak_bytes"] <= refusal.value.smallest_bytes
     assert refusal.value.smallest_bytes < 0.95 * report["before"]["peak_bytes"]
+
+
+def test_a_deep_models_report_takes_no_trace_for_a_pass_that_goes_with_every_schedule(monkeypatch):
+    monkeypatch.setattr(cost_model, "_MANY_LAYERS", 2)
+    model = keras.Sequential(
+        [keras.Input((2**12, 8)), *(layers.Dense(8, "relu") for _ in range(4))]
+    )
+    model.compile("sgd", "mse")
+    options = {"batch_size": 16, "device": "gpu", "reserve": 0}
+    budget = shrink.estimate(model, **options).peak_bytes * 0.4
+    steps = counted(monkeypatch, cost_model, "estimate_step")
+    report = shrink.report(shrink.rewrite(model, budget, validate=False, **options)).to_dict()
+    lean, rest = report["passes"]
+    assert "counted with the next pass" in lean["summary"] and lean["saved_bytes"] == 0
+    assert rest["saved_bytes"] == report["before"]["peak_bytes"] - report["after"]["peak_bytes"]
+    assert all(s.micro_rows or s.blocks for _, s in steps if s.lean_activations)

@@ -53,7 +53,10 @@ class _Lowering(Emitter):
                 pooled = [v for v in node.inputs if v in pools and self.uses[v] == 1]
                 self.sums.update((node, pools.pop(value)) for value in pooled[:1])
         scatters = [node.outputs[0] for node in program.nodes if node.type in _SCATTERS]
-        self.scattered = {value.shape for value in (*pools, *scatters)}
+        self.scattered = {value.shape: value for value in (*pools, *scatters)}
+        # With channels first, Keras pools between two transposes, which XLA sees through.
+        moved = (node for node in program.nodes if node.type == "Transpose")
+        self.scattered |= {n.outputs[0].shape: n.inputs[0] for n in moved if n.inputs[0] in pools}
 
     def run(self) -> list[Value]:
         for node in self.program.nodes:
@@ -144,9 +147,10 @@ class _Lowering(Emitter):
         if node.type == "ReluGrad" and (relu := node.inputs[1].node) and relu.type == "Relu":
             # XLA tests x > 0 for relu(x) > 0, and so keeps both tensors.
             inputs[1] = self.values.get(relu.inputs[0], inputs[1])
-        if node.type in _COMPARE_WITH_ZEROS and node.outputs[0].shape in self.scattered:
-            inputs = [*inputs, self.zeros(node.outputs[0])]
-            self.compared.add(node.outputs[0].shape)
+        if node.type in _COMPARE_WITH_ZEROS and (like := self.scattered.get(node.outputs[0].shape)):
+            like = node.outputs[0].like(like.shape)
+            inputs = [*inputs, self.zeros(like)]
+            self.compared.add(like.shape)
         if node.type in ("ReluGrad", "Relu6Grad", "LeakyReluGrad"):
             mask = Value(node.outputs[0].shape, "bool", 1)
             inputs = [inputs[0], self.loop(inputs[1:], mask), *inputs[2:]]

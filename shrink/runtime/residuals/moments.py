@@ -6,7 +6,6 @@ four standard deviations of it whatever the data.
 """
 
 import contextlib
-import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -17,7 +16,6 @@ from shrink.internals.patching import Patch
 from shrink.runtime.residuals.saved import saved, with_gradient
 
 _SAMPLED = 16
-_LEAST_ELEMENTS = 2**22  # a pass over fewer takes less than the two launches for the shift
 _moments = Patch(tf.nn, "moments")
 
 
@@ -51,8 +49,7 @@ def lean_moments(key: Hashable) -> Iterator[None]:
 def one_pass_moments(x: tf.Tensor, axes: Sequence[int]) -> tuple[tf.Tensor, tf.Tensor]:
     """They keep the reduced axes."""
     axis = max(axes, key=lambda axis: x.shape[axis] or 0)
-    length, count = x.shape[axis] or 0, x.shape.num_elements() or math.inf
-    if length < _SAMPLED // 4 or count < _LEAST_ELEMENTS:
+    if (length := x.shape[axis] or 0) < _SAMPLED // 4:  # no part of it is much smaller than all
         mean = tf.reduce_mean(x, axes, keepdims=True)
         return mean, tf.reduce_mean(tf.square(x - tf.stop_gradient(mean)), axes, keepdims=True)
     sample = x[(*[slice(None)] * axis, slice(-(-length // _SAMPLED)))]
