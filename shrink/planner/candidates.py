@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from shrink.pass_api.costs import Chain, LayerProfile
+from shrink.pass_api.costs import Chain, LayerProfile, Spans
 from shrink.pass_api.passes import running
 from shrink.pass_api.schedules import ParetoPoint, StepOption
 from shrink.planner.ownership import passes_of
@@ -34,11 +34,8 @@ def list_candidates(
 
     Without `whole_step`, they only have blocks, which hold in the user's own loop too.
     """
-    given, (low, high) = (
-        profile,
-        (_under_passes(chain, proposals) for chain in (profile.low, profile.high)),
-    )
-    profile = dataclasses.replace(profile, low=low, high=high)
+    low, high = (_under_passes(chain, proposals) for chain in (profile.low, profile.high))
+    as_it_is, profile = profile, dataclasses.replace(profile, low=low, high=high)
     plain = StepOption(profile.batch_size, len(high.nodes), profile.update_copies)
     steps = [plain]
     for name, options in proposals.items() if whole_step else ():
@@ -72,18 +69,18 @@ def list_candidates(
         if candidate.passes and candidate.seconds <= _SLOWEST * first.seconds
     ]
     if alone := frozenset(name for name, options in proposals.items() if options.stands_alone):
-        if not approximate:
-            others.insert(
-                0, _with_constant_fields(dataclasses.replace(first, passes=alone), proposals)
-            )
-        spans = Placement(
-            given, proposals, plain.rows, plain.update_copies, plain.pinned
-        ).costs.spans
-        whole = spans.plain(0, plain.stop).peak, spans.seconds(0, plain.stop)
-        return [Candidate(first.schedule, *whole), *others]
+        lone = _with_constant_fields(dataclasses.replace(first, passes=alone), proposals)
+        return [_without_passes(as_it_is), *([] if approximate else [lone]), *others]
     if not others or any(options.is_baseline for options in proposals.values()):
         return [_with_constant_fields(first, proposals), *others]
     return [first, *others]
+
+
+def _without_passes(profile: LayerProfile) -> Candidate:
+    chain = profile.at(profile.batch_size)
+    spans = Spans(chain, [profile.update_copies * node.weight_gradients for node in chain.nodes])
+    count = len(chain.nodes)
+    return Candidate(Schedule(), spans.plain(0, count).peak, spans.seconds(0, count))
 
 
 def _under_passes(chain: Chain, proposals: Proposals) -> Chain:
