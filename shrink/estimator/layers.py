@@ -17,7 +17,7 @@ from shrink.internals import keras_api
 from shrink.ir.shapes import ShapeInfo, ValueSpec
 from shrink.pass_api.costs import Chain, LayerProfile, NodeCost
 from shrink.runtime.analysis.graph import Node, ValueRef
-from shrink.runtime.analysis.stock import is_stock
+from shrink.runtime.analysis.stock import has_stock_activations, is_stock
 from shrink.runtime.analysis.traits import takes_batch_statistics
 from shrink.runtime.capture.instructions import Fragment
 from shrink.runtime.memory.allowance import variable_bytes
@@ -26,6 +26,8 @@ from shrink.runtime.snapshot import Snapshot, gradients_of
 
 # TensorFlow's executor makes each term of an update whole, where XLA fuses them.
 _UPDATE_COPIES = {False: 3.0, True: 1.0}
+# By whether the times are an A100's, on which launches are a far larger share of a small step.
+_SLOWEST = {False: 100, True: 500}
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class LayerProfiler:
             _UPDATE_COPIES[profile.xla],
             profile.iteration_overhead_seconds + 10 * profile.op_overhead_seconds,
             profile.bytes_per_second,
+            _SLOWEST[profile.xla and profile.device == "gpu"],
         )
 
     def _chain(self, info: ShapeInfo, rows: int, differentiable: set[int]) -> Chain:
@@ -181,9 +184,10 @@ def _identity(node: Node, inputs: tuple[int, ...]) -> Any:
     layers = keras_api.all_layers(node.operation)
     what: Any = node.operation
     is_alone = len(layers) == 1 or type(what) is keras.layers.MultiHeadAttention
+    is_theirs = isinstance(what, keras.layers.Lambda) or not has_stock_activations(what)
     if isinstance(what, Fragment):
         what = what.key
-    elif is_alone and is_stock(what) and not isinstance(what, keras.layers.Lambda):
+    elif is_alone and is_stock(what) and not is_theirs:
         settings = {key: value for key, value in what.get_config().items() if key != "name"}
         what = (type(what), json.dumps(settings, default=repr))
     return what, repr(arguments), node.fixed_training

@@ -18,7 +18,7 @@ from shrink.internals import tf_building
 from shrink.internals.patching import Patch, overriding
 
 _updating = Patch(TFOptimizer, "_backend_update_step")
-# With a dense gradient, these update a weight by the same operations whatever its shape.
+# With a dense gradient, these update a weight by the same operations for nearly any shape.
 _ELEMENTWISE = "Adadelta Adagrad Adam Adamax AdamW Lion Nadam RMSprop SGD"
 _METHODS = ("update_step", "assign", "assign_add", "assign_sub")
 _NUMBERS = re.compile(r"_\d+(?=/|$)")
@@ -73,6 +73,7 @@ class _Updates:
             and tf.is_symbolic_tensor(gradient)
             and gradient.graph is graph
             and all(isinstance(each, BaseResourceVariable) for each in state)
+            and not _may_be_a_bias(variable.shape)
         ):
             self._update(gradient, variable, learning_rate)
             return
@@ -83,6 +84,11 @@ class _Updates:
         before = graph.version
         self._update(gradient, variable, learning_rate)
         self._known[key] = _Update(graph.get_operations()[before:], gradient, state, self._share)
+
+
+def _may_be_a_bias(shape: tf.TensorShape) -> bool:
+    """`keras.ops.add` squeezes such a term, and adds it with another operation."""
+    return bool(shape.rank > 1 and sum(size != 1 for size in shape) <= 1)
 
 
 class _Update:

@@ -60,6 +60,7 @@ class LayerProfile:
     update_copies: float  # of a weight's gradient that its update takes at once
     loop_seconds: float  # that one iteration of a loop costs
     bytes_per_second: float
+    slowest: float = 100  # times the plain step, beyond which a schedule is of no use
 
     def accumulation_seconds(self, gradient_bytes: float) -> float:
         """Adding to a sum reads two tensors, and writes one."""

@@ -5,13 +5,14 @@ Predictions only decide what is worth a trace. A plan is taken, and a budget is 
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from shrink.options import Options
 from shrink.pipeline.cost_model import CostModel
 from shrink.planner.candidates import Candidate
 from shrink.planner.choice import Choice
 from shrink.planner.policy import Stack, TierPolicy
+from shrink.planner.search import leanest
 from shrink.tiers import Tier
 
 # How far a traced step's working memory is taken to be from its prediction, at most and as a rule.
@@ -85,7 +86,7 @@ def _least_of(costs: CostModel, forms: Iterable[tuple[Stack, bool]], enough: int
     for stack, approximate in sorted(forms, key=lambda form: costs.resident_bytes(form[0])):
         resident = costs.resident_bytes(stack)
         if resident < min(map(predicted, pool), default=math.inf):
-            for each in _leanest(costs.lean_candidates(stack, approximate)):
+            for each in leanest(costs.lean_candidates(stack, approximate)):
                 # Where no schedule pass applies, there is no prediction.
                 working = each.working_bytes or costs.choice(stack, each).peak_bytes - resident
                 pool.append((resident, dataclasses.replace(each, working_bytes=working), stack))
@@ -98,13 +99,6 @@ def _least_of(costs: CostModel, forms: Iterable[tuple[Stack, bool]], enough: int
     if best.peak_bytes >= costs.demand(costs.before):
         return costs.as_it_is()
     return best
-
-
-def _leanest(candidates: Iterable[Candidate]) -> Iterator[Candidate]:
-    """The smallest of all, and the smallest that uses other passes."""
-    first, *others = sorted(candidates, key=lambda each: (each.working_bytes, each.seconds))
-    yield first
-    yield from [each for each in others if each.passes != first.passes][:1]
 
 
 def _least_working(candidates: Iterable[Candidate]) -> float:

@@ -14,7 +14,6 @@ from shrink.runtime.plan import Schedule
 
 # Every pass must pay for itself, so that none is applied where another alone would do.
 _PASS_SURCHARGE = 1.02
-_SLOWEST = 100  # times the plain step
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ def list_candidates(
         for step in steps
         if step.schedule.is_approximate == approximate
         for candidate in candidates(step)
-        if candidate.passes and candidate.seconds <= _SLOWEST * first.seconds
+        if candidate.passes and candidate.seconds <= profile.slowest * first.seconds
     ]
     if alone := frozenset(name for name, options in proposals.items() if options.stands_alone):
         lone = _with_constant_fields(dataclasses.replace(first, passes=alone), proposals)

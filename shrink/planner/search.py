@@ -62,17 +62,17 @@ def search(
             attempt(_safer(fastest, hopeful) if costly else fastest)
         elif fitting():
             break
-        elif last_resorts := [c for c in _smallest(candidates) if c in untried]:
+        elif last_resorts := [c for c in leanest(candidates) if c in untried]:
             attempt(last_resorts[0])
         else:
             break
     # These do not depend on the limit, so a budget that was once within reach always is.
-    for candidate in _smallest(candidates):
+    for candidate in leanest(candidates):
         if candidate in untried and not fitting():
             attempt(candidate)
     if fitting():
         return min(fitting(), key=lambda trial: trial.candidate.seconds)
-    steady = [t for t in trials if t is trials[0] or t.candidate in _smallest(candidates)]
+    steady = [t for t in trials if t is trials[0] or t.candidate in leanest(candidates)]
     return min(steady, key=lambda trial: trial.peak_bytes)
 
 
@@ -82,7 +82,7 @@ def _safer(fastest: Candidate, others: Sequence[Candidate]) -> Candidate:
     return min((c for c in as_fast if c.working_bytes >= least), key=lambda c: c.working_bytes)
 
 
-def _smallest(candidates: Sequence[Candidate]) -> list[Candidate]:
+def leanest(candidates: Sequence[Candidate]) -> list[Candidate]:
     """The smallest of all, and the smallest that uses other passes."""
     ranked = sorted(candidates, key=lambda candidate: (candidate.working_bytes, candidate.seconds))
     return [ranked[0], *[c for c in ranked if c.passes != ranked[0].passes][:1]]

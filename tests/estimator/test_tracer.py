@@ -147,3 +147,9 @@ def test_a_variable_that_the_first_trace_makes_is_initialized():
 
     traced = trace_for(WITH_XLA, lazy, tf.TensorSpec(()))
     assert made[0].numpy() == 3 and len(traced.captured_inputs) == 1
+
+
+def test_a_weight_shaped_like_a_bias_is_no_pattern_for_the_others():
+    model = built("rmsprop", layers.Conv2D(1, 1), layers.Conv2D(4, 1), layers.Conv2D(3, 3))
+    copied = simulate(trace_for(WITHOUT_XLA, model.train_step, IMAGES), WITHOUT_XLA)
+    assert copied.peak_bytes == simulate(plainly(model), WITHOUT_XLA).peak_bytes

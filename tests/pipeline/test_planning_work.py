@@ -77,3 +77,16 @@ def test_a_deep_models_report_takes_no_trace_for_a_pass_that_goes_with_every_sch
     assert "counted with the next pass" in lean["summary"] and lean["saved_bytes"] == 0
     assert rest["saved_bytes"] == report["before"]["peak_bytes"] - report["after"]["peak_bytes"]
     assert all(s.micro_rows or s.blocks for _, s in steps if s.lean_activations)
+
+
+def test_layers_that_differ_only_in_a_closure_share_no_proof():
+    def centred_from(rows):
+        return lambda x: x - ops.mean(x, 0) if (x.shape[0] or 0) >= rows else x
+
+    blocks = [layers.Dense(4, centred_from(rows)) for rows in (10**9, 20)]
+    graph = Graph(keras.Sequential([keras.Input((4,)), *blocks]))
+
+    def independent():
+        return [Executor(graph, Plan(), 32).traits(node).independent for node in graph.nodes]
+
+    assert on_one_device(independent) == [True, False]

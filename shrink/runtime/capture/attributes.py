@@ -101,7 +101,11 @@ def likeness(layer: Hashable) -> Hashable:
         return places.get(value, value) if isinstance(value, int) else value
 
     weights = tuple((tuple(each.shape), each.dtype, each.trainable) for each in variables)
-    return tuple(map(type, parts)), weights, renumbered(all_settings(layer))
+    # Two functions with the same code may still hold other values.
+    held = keras.tree.flatten([list(own_attributes(part).values()) for part in parts])
+    functions = (each for each in held if callable(each) and not isinstance(each, keras.Layer))
+    theirs = tuple(id(each) for each in functions if not is_stock(each))
+    return tuple(map(type, parts)), weights, theirs, renumbered(all_settings(layer))
 
 
 def closure_of(function: Any) -> list[Any]:
