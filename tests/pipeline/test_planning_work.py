@@ -73,9 +73,10 @@ def test_a_deep_models_report_takes_no_trace_for_a_pass_that_goes_with_every_sch
     budget = shrink.estimate(model, **options).peak_bytes * 0.4
     steps = counted(monkeypatch, cost_model, "estimate_step")
     report = shrink.report(shrink.rewrite(model, budget, validate=False, **options)).to_dict()
-    lean, rest = report["passes"]
+    lean, *rest = report["passes"]
     assert "counted with the next pass" in lean["summary"] and lean["saved_bytes"] == 0
-    assert rest["saved_bytes"] == report["before"]["peak_bytes"] - report["after"]["peak_bytes"]
+    saved = sum(each["saved_bytes"] for each in rest)
+    assert saved == report["before"]["peak_bytes"] - report["after"]["peak_bytes"]
     assert all(s.micro_rows or s.blocks for _, s in steps if s.lean_activations)
 
 
