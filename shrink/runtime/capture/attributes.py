@@ -102,10 +102,17 @@ def likeness(layer: Hashable) -> Hashable:
 
     weights = tuple((tuple(each.shape), each.dtype, each.trainable) for each in variables)
     # Two functions with the same code may still hold other values.
-    held = keras.tree.flatten([list(own_attributes(part).values()) for part in parts])
-    functions = (each for each in held if callable(each) and not isinstance(each, keras.Layer))
-    theirs = tuple(id(each) for each in functions if not is_stock(each))
+    theirs = tuple(id(each) for part in parts for each in _functions_in(own_attributes(part)))
     return tuple(map(type, parts)), weights, theirs, renumbered(all_settings(layer))
+
+
+def _functions_in(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
+    """The user's, also inside containers."""
+    if isinstance(value, dict | list | tuple):
+        for item in (value.values() if isinstance(value, dict) else value) if depth else ():
+            yield from _functions_in(item, depth - 1)
+    elif callable(value) and not (isinstance(value, keras.Layer) or is_stock(value)):
+        yield value
 
 
 def closure_of(function: Any) -> list[Any]:
