@@ -24,7 +24,9 @@ _ACTIVATIONS = """
 def is_stock(thing: Any) -> bool:
     """Whether a function, or an object's class, is Keras's own."""
     owner = thing if hasattr(thing, "__name__") else type(thing)
-    return str(getattr(owner, "__module__", "")).startswith("keras.") and not hasattr(thing, "__wrapped__")
+    return str(getattr(owner, "__module__", "")).startswith("keras.") and not hasattr(
+        thing, "__wrapped__"
+    )
 
 
 def is_users_attribute(name: str) -> bool:
