@@ -59,7 +59,8 @@ def random_layer(rng, h, activation):
 
 
 def random_model(rng, activation):
-    rank = rng.choice([1, 2, 2, 3])
+    # TensorFlow does not pool float64 in three dimensions.
+    rank = rng.choice([1, 2, 2, 3 if keras.config.floatx() == "float32" else 2])
     h = inputs = keras.Input((*(rng.randint(40 // rank, 90 // rank) for _ in range(rank)), 2))
     h = layers.Dense(2)(h)
     for _ in range(rng.randint(2, 5)):
@@ -94,19 +95,36 @@ def random_blocks(rng, executor, start, stop):
     return tuple(blocks)
 
 
-@pytest.mark.parametrize(
-    ("seed", "is_lean"), [*((seed, False) for seed in SEEDS), *((s, True) for s in SEEDS[3::4])]
-)
-def test_a_random_schedule_takes_the_originals_step(seed, is_lean):
+def check(seed, activation, **schedule):
     rng = random.Random(seed)
     keras.utils.set_random_seed(seed)
-    model = random_model(rng, "relu" if is_lean else "tanh")
+    model = random_model(rng, activation)
     executor, blocks = Executor(Graph(model), Plan()), ()
     while not blocks:
         blocks = random_blocks(rng, executor, 0, len(executor.graph.nodes))
     normalizes = any(isinstance(layer, layers.BatchNormalization) for layer in model.layers)
     micro_rows = None if normalizes else rng.choice([None, None, 2])
-    small = scheduled(model, *blocks, micro_rows=micro_rows, lean_activations=is_lean)
-    # Rounding can turn a ReLU the other way, as it does between Keras's own steps in two modes.
-    options = {"loss": "binary_crossentropy", "tolerance": 1e-2 if is_lean else 1e-4}
-    assert_same_step(model, small, random_batch(model, 3, seed), **options)
+    small = scheduled(model, *blocks, micro_rows=micro_rows, **schedule)
+    batch = tuple(array.astype(keras.config.floatx()) for array in random_batch(model, 3, seed))
+    assert_same_step(model, small, batch, loss="binary_crossentropy")
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_schedule_takes_the_originals_step(seed):
+    check(seed, "tanh")
+
+
+@pytest.fixture
+def in_float64():
+    """In float32, rounding turns some ReLUs the other way, as between Keras's own modes."""
+    floatx, policy = keras.config.floatx(), keras.config.dtype_policy()
+    keras.config.set_floatx("float64")
+    keras.config.set_dtype_policy("float64")
+    yield
+    keras.config.set_floatx(floatx)
+    keras.config.set_dtype_policy(policy)
+
+
+@pytest.mark.parametrize("seed", SEEDS[3::4])
+def test_so_does_one_with_lean_activations(seed, in_float64):
+    check(seed, "relu", lean_activations=True)

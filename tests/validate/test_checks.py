@@ -51,7 +51,9 @@ def test_a_plan_that_runs_out_of_memory_is_replaced(monkeypatch):
 
 def test_a_pass_that_changes_the_gradients_is_dropped(monkeypatch, in_this_process):
     honest = executor.recompute
-    monkeypatch.setattr(executor, "recompute", lambda *given: [1.1 * t for t in honest(*given)])
+    monkeypatch.setattr(
+        executor, "recompute", lambda *given, **more: [1.1 * t for t in honest(*given, **more)]
+    )
     model = deep()
     budget, before = int(0.8 * shrink.estimate(model, **OPTIONS).peak_bytes), model.get_weights()
     with pytest.raises(shrink.ValidationError, match=r"with recompute, .* gradient of .* differs"):
