@@ -12,7 +12,7 @@ from shrink.pipeline.cost_model import CostModel
 from shrink.planner.candidates import Candidate
 from shrink.planner.choice import Choice
 from shrink.planner.policy import Stack, TierPolicy
-from shrink.planner.search import leanest
+from shrink.planner.search import fewest_rows_of, leanest
 from shrink.tiers import Tier
 
 # How far a traced step's working memory is taken to be from its prediction, at most and as a rule.
@@ -58,6 +58,9 @@ class _Screen:
         if self._least_ratio() * working > room:
             return False
         peak = _least_of(costs, [(stack, approximate)], limit).peak_bytes
+        if peak > limit:
+            last = fewest_rows_of(costs.lean_candidates(stack, approximate))
+            peak = min(peak, costs.choice(stack, last).peak_bytes)
         self._ratios.append((peak - resident) / working)
         return peak <= limit
 

@@ -23,7 +23,7 @@ from shrink.planner.choice import Choice
 from shrink.planner.lean import fewest_rows, with_blocks_at
 from shrink.planner.ownership import passes_of
 from shrink.planner.policy import Stack
-from shrink.planner.search import Trial, leanest, search
+from shrink.planner.search import Trial, fewest_rows_of, leanest, search
 from shrink.runtime.plan import Schedule
 
 _MANY_LAYERS = 250  # tracing the step of so many takes several seconds
@@ -82,7 +82,8 @@ class CostModel:
         candidates, resident = self.candidates(stack, approximate), self.resident_bytes(stack)
         trial = search(candidates, estimate, resident, limit, costly=self.is_costly(stack))
         if trial.peak_bytes > limit:  # a refusal names these, so they must be tried before one
-            lean = map(estimate, leanest(self.lean_candidates(stack, approximate)))
+            found = self.lean_candidates(stack, approximate)
+            lean = map(estimate, [*leanest(found), fewest_rows_of(found)])
             trial = next((each for each in lean if each.peak_bytes <= limit), trial)
         return _choice(stack, trial, self._baseline())
 

@@ -88,6 +88,13 @@ def leanest(candidates: Sequence[Candidate]) -> list[Candidate]:
     return [ranked[0], *[c for c in ranked if c.passes != ranked[0].passes][:1]]
 
 
+def fewest_rows_of(candidates: Sequence[Candidate]) -> Candidate:
+    """Of those that are predicted to be smallest. A trace often tells them apart."""
+    return min(
+        candidates, key=lambda c: (c.working_bytes, c.schedule.micro_rows or math.inf, c.seconds)
+    )
+
+
 def _distance(first: Candidate, second: Candidate) -> float:
     sizes = abs(math.log(max(first.working_bytes, 1) / max(second.working_bytes, 1)))
     return len(first.passes ^ second.passes) + sizes
